@@ -1,0 +1,100 @@
+"""Compile, with no GPU, every launch that full-size models make, and report what each needs.
+
+    python -m tests.support.compiling 90 bfloat16 base large
+
+This runs in a process of its own, because Triton cannot compile once it was imported as an interpreter. The models are
+on the meta device, and go through the real launch code, so arguments have the types and alignment of a real launch.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import w2v2_kernels as wk
+from bench.workloads import meta_model
+from w2v2_kernels.ops import backend
+from w2v2_kernels.ops.launch import Kernel
+
+MULTIPROCESSORS = {80: 108, 86: 84, 90: 132}
+
+
+class Driver:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def pretend(capability):
+    """From here on a launch only compiles. Returns the dictionary in which the compiled kernels collect."""
+    compiled = {}
+
+    def compile_only(kernel, gpu, grid, **arguments):
+        binary = kernel.jit.warmup(grid=grid, **arguments)
+        settings = {name: value for name, value in arguments.items() if name.isupper() or name.startswith("num_")}
+        compiled[binary.hash] = binary, settings
+
+    triton.runtime.driver.set_active(Driver(capability))
+    backend.probe = lambda device: backend.Gpu(0, capability, MULTIPROCESSORS[capability])
+    Kernel.__call__ = compile_only
+    return compiled
+
+
+def describe(binary, settings):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        dump = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
+        )
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump)]
+    # A loop runs from the target of a backward branch to that branch.
+    branches = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
+    end = max(at for at, text in code if "EXIT" in text)
+    looped = [text for at, text in code if any(first <= at <= last <= end for first, last in branches)]
+    return {
+        "kernel": binary.name,
+        "settings": settings,
+        "shared": binary.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+        "spills_in_loops": sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in looped),
+        "matrix": sorted({found[0] for text in looped if (found := re.search(r"\b(HGMMA|HMMA|DMMA)", text))}),
+        "wide_loads": any(re.search(r"UTMALDG|LDG\w*\.E\S*\.128", text) for _, text in code),
+    }
+
+
+def launch_everything(dtype, models):
+    from w2v2_kernels.integrations.packed_ctc import packed_logits
+
+    # With a float32 model, the TF32 switches are part of the launch.
+    for tf32 in (False, True)[: 1 + (dtype == torch.float32)]:
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+        for name in models:
+            model = meta_model(name).to(dtype)
+            for lengths in ([80_000], [160_000] * 32):
+                audio = wk.Audio.from_packed(torch.empty(sum(lengths), dtype=dtype, device="meta"), lengths)
+                packed_logits(model, audio)
+
+
+if __name__ == "__main__":
+    capability, dtype, *models = sys.argv[1:]
+    compiled = pretend(int(capability))
+    with torch.no_grad():
+        launch_everything(getattr(torch, dtype), models)
+    for binary, settings in compiled.values():
+        print(json.dumps(describe(binary, settings)))

@@ -1,0 +1,110 @@
+"""`explain`: which back end each part of a model takes, and why."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+from transformers import Wav2Vec2ForCTC
+
+from ..nn.fusing import is_gelu, is_linear, obstacle
+from ..ops import backend
+from ..ops.attention import MAX_HEAD_SIZE
+from ..ops.first_conv import MAX_TAPS
+from . import heads, parts, routes
+from .binding import is_bound
+from .options import Options
+from .registry import ATTENTION
+from .swap import base_models
+
+_STOCK = "it is not swapped"
+
+
+class Part(NamedTuple):
+    """`backend` is "triton" or "pytorch" for our ops, and "stock" for the transformers module on padded rows."""
+
+    name: str
+    backend: Literal["triton", "pytorch", "stock"]
+    reason: str
+
+
+class Report(list[Part]):
+    """A list of parts that prints as a table."""
+
+    def __repr__(self) -> str:
+        width = max(len(part.name) for part in self)
+        lines = [f"{part.name:{width}}  {part.backend:7}  {part.reason}" for part in self]
+        if any(part.backend == "triton" for part in self):
+            lines.append("A call that needs gradients takes pytorch in place of triton: use torch.inference_mode().")
+        return "\n".join(lines)
+
+
+def explain(model: nn.Module, *, output_attentions: bool | None = None) -> Report:
+    """Which back end each part of `model` takes in a call that needs no gradients, and why."""
+    report = Report()
+    with torch.no_grad():
+        for base in base_models(model):
+            whole = is_bound(base) and Options.of(base).whole
+            attentions = base.config.output_attentions if output_attentions is None else output_attentions
+            report += (_whole if whole else _by_parts)(base, bool(attentions))
+        for head in model.modules():
+            if isinstance(head, Wav2Vec2ForCTC):
+                swapped = is_bound(head) and Options.of(head).whole
+                report.append(_part("lm_head", head.lm_head, heads.ctc_obstacle(head) if swapped else _STOCK))
+    return report
+
+
+def _whole(model: Any, attentions: bool) -> Iterator[Part]:
+    encoder, blocked = model.encoder, routes.encoder(model, attentions)
+    yield _part("feature_encoder", model.feature_extractor, routes.feature_encoder(model))
+    yield _part("feature_projection", model.feature_projection, routes.feature_projection(model))
+    yield _part("positional_conv", encoder.pos_conv_embed, blocked)
+    obstacles = [blocked or routes.layer(layer) for layer in encoder.layers]
+    yield from _per_layer("attention", encoder.layers, obstacles)
+    yield from _per_layer("feed_forward", encoder.layers, obstacles)
+    if model.adapter is not None:
+        yield Part("adapter", "stock", "it has no kernel, and runs with the padding hidden from it")
+
+
+def _by_parts(model: Any, attentions: bool) -> Iterator[Part]:
+    features, encoder = model.feature_extractor, model.encoder
+    positions = encoder.pos_conv_embed
+    yield _part("feature_encoder", features, parts.feature_encoder_obstacle(features) if is_bound(features) else _STOCK)
+    yield Part("feature_projection", "stock", _STOCK)
+    yield _part("positional_conv", positions, obstacle(positions._modules) if is_bound(positions) else _STOCK)
+    blocked = None
+    if not (is_bound(encoder) or model.config._attn_implementation == ATTENTION):
+        blocked = _STOCK
+    elif attentions or encoder.training:
+        blocked = routes.ATTENTIONS if attentions else "it is in training mode"
+    yield from _per_layer("attention", encoder.layers, [blocked] * len(encoder.layers))
+    yield Part("feed_forward", "stock", _STOCK)
+
+
+def _per_layer(name: str, layers: Any, obstacles: list[str | None]) -> Iterator[Part]:
+    """One line for each run of layers that take the same route."""
+    found = [_part(name, getattr(layer, name, layer), why) for layer, why in zip(layers, obstacles, strict=True)]
+    for part, run in groupby(range(len(found)), key=found.__getitem__):
+        indices = list(run)
+        span = f"{indices[0]}-{indices[-1]}" if len(indices) > 1 else indices[0]
+        yield part if len(indices) == len(found) else part._replace(name=f"{name}[{span}]")
+
+
+def _part(name: str, module: Any, blocked: str | None) -> Part:
+    if blocked:
+        return Part(name, "stock", blocked)
+    weights = [weight for weight in module.parameters() if weight.is_floating_point()] or list(module.parameters())
+    gpu = backend.choose(*weights)
+    if name == "attention" and module.head_dim > MAX_HEAD_SIZE:
+        gpu = f"heads are wider than {MAX_HEAD_SIZE}"
+    notes = [gpu if isinstance(gpu, str) else f"sm_{gpu.capability}, {str(weights[0].dtype).removeprefix('torch.')}"]
+    if name == "feature_encoder" and module.conv_layers[0].conv.kernel_size[0] > MAX_TAPS:
+        notes.append(f"the first layer has over {MAX_TAPS} taps and takes pytorch")
+    for path, child in module.named_modules():
+        slot = path.rpartition(".")[2]
+        if slot in ("activation", "intermediate_act_fn") and not is_gelu(child):
+            notes.append(f"{type(child).__name__} is not fused")
+        elif slot.endswith(("_proj", "_dense", "projection")) and not is_linear(child):
+            notes.append(f"{slot} is wrapped, and is called as a module")
+    return Part(name, "pytorch" if isinstance(gpu, str) else "triton", "; ".join(dict.fromkeys(notes)))

@@ -1,0 +1,143 @@
+"""The `forward` of each swapped head: the stock one, corrected wherever it would look at padded frames."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
+from transformers.utils.generic import can_return_tuple
+
+from ..nn.feature_encoder import count_frames
+from ..nn.fusing import has_hooks, obstacle, project
+from . import stages
+from .base_model import Call, encode, read_lengths, zero_padding
+from .binding import is_bound
+from .options import Options
+
+NOT_BLANK = -1e4
+"""In padded frames, the logit of every token but the blank, whose logit is 0."""
+
+
+def _head(forward: Callable) -> Callable:
+    """Leave the head stock if its base model is, as after `revert(model.wav2vec2)`."""
+    packed = can_return_tuple(forward)
+
+    @wraps(forward)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        swapped = is_bound(self.wav2vec2) and Options.of(self.wav2vec2).whole
+        return (packed if swapped else type(self).forward)(self, *args, **kwargs)
+
+    return checked
+
+
+def _stock(self: Any, input_values: Tensor, mask: Tensor | None, call: Call, **kwargs: Any) -> Any:
+    # Stock adds the mask up in its own dtype, which goes wrong in half precision.
+    mask = None if mask is None else mask != 0
+    return type(self).forward(self, input_values, mask, w2v2_call=call, return_dict=True, **kwargs)
+
+
+@_head
+def ctc(
+    self: Any, input_values: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: Any
+) -> Any:
+    call = Call(read_lengths(input_values, attention_mask), kwargs.get("mask_time_indices"))
+    extras = any(stages.asks_for(self, kwargs, output) for output in ("output_hidden_states", "output_attentions"))
+    if labels is None and not extras and not ctc_obstacle(self):
+        hidden, _ = encode(self.wav2vec2, input_values, call)
+        logits = hidden.holding(project(self.lm_head, hidden.packed))
+        dense = logits.layout.is_dense(logits.width)
+        return CausalLMOutput(logits=logits.rows(None if dense else _blank_row(self, logits.packed)))
+    output = _stock(self, input_values, attention_mask, call, labels=labels, **kwargs)
+    if call.real is not None:
+        real = call.real[:, :, None].to(output.logits.device)
+        output.logits = output.logits.where(real, _blank_row(self, output.logits))
+    return output
+
+
+def ctc_obstacle(model: Any) -> str | None:
+    """Why the CTC head has to run on padded rows."""
+    if has_hooks(model.wav2vec2) or "_hf_hook" in model.wav2vec2.__dict__:
+        return "wav2vec2 has a hook"
+    return obstacle({"dropout": model.dropout, "lm_head": model.lm_head})
+
+
+def _blank_row(model: Any, logits: Tensor) -> Tensor:
+    """A confident blank, because users and pipelines decode the whole rectangle."""
+    token = torch.arange(logits.shape[-1], device=logits.device)
+    return torch.where(token == (model.config.pad_token_id or 0), 0.0, NOT_BLANK).to(logits.dtype)
+
+
+@_head
+def sequence_classification(
+    self: Any, input_values: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: Any
+) -> Any:
+    call = Call(read_lengths(input_values, attention_mask), kwargs.get("mask_time_indices"))
+    return _stock(self, input_values, attention_mask, call, labels=labels, **kwargs)
+
+
+@_head
+def frame_classification(
+    self: Any, input_values: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: Any
+) -> Any:
+    call = Call(read_lengths(input_values, attention_mask), kwargs.get("mask_time_indices"))
+    output = _stock(self, input_values, attention_mask, call, labels=labels, **kwargs)
+    if call.real is not None:
+        real = call.real.to(output.logits.device)
+        output.logits = zero_padding(output.logits, real[:, :, None])
+        if labels is not None:
+            # Stock averages over padded frames too.
+            targets = labels.view(-1, self.num_labels).argmax(1).to(real.device).where(real.flatten(), -100)
+            output.loss = F.cross_entropy(output.logits.flatten(0, 1), targets)
+    return output
+
+
+@_head
+def x_vector(
+    self: Any, input_values: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: Any
+) -> Any:
+    call = Call(read_lengths(input_values, attention_mask), kwargs.get("mask_time_indices"))
+    if attention_mask is not None:
+        # Stock's count of the frames to pool forgets the TDNN's dilation. A shorter mask makes up for that.
+        config = self.config
+        spread = [
+            (kernel - 1, dilation) for kernel, dilation in zip(config.tdnn_kernel, config.tdnn_dilation, strict=True)
+        ]
+        hop = math.prod(config.conv_stride) * (
+            config.adapter_stride**config.num_adapter_layers if config.add_adapter else 1
+        )
+        forgotten = sum(taps * (dilation - 1) for taps, dilation in spread)
+        attention_mask = F.pad(attention_mask[:, forgotten * hop :], (0, min(forgotten * hop, input_values.shape[1])))
+        frames = self._get_feat_extract_output_lengths(torch.tensor(call.lengths)).tolist()
+        if min(frames) <= (needed := sum(taps * dilation for taps, dilation in spread)):
+            row = frames.index(min(frames))
+            raise ValueError(f"clip {row} has {max(0, frames[row])} frames, and an x-vector needs more than {needed}")
+    return _stock(self, input_values, attention_mask, call, labels=labels, **kwargs)
+
+
+@_head
+def pre_training(
+    self: Any,
+    input_values: Tensor,
+    attention_mask: Tensor | None = None,
+    mask_time_indices: Tensor | None = None,
+    sampled_negative_indices: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    counted = None if mask_time_indices is None else mask_time_indices.bool()
+    call = Call(read_lengths(input_values, attention_mask), counted)
+    if counted is None and attention_mask is not None and sampled_negative_indices is None:
+        # With no time mask, stock takes the perplexity over every frame.
+        geometry = stages.conv_geometry(self.wav2vec2)
+        width, *frames = (count_frames(length, *geometry) for length in (input_values.shape[1], *call.lengths))
+        counted = (torch.arange(width) < torch.tensor(frames)[:, None]).to(input_values.device)
+    kwargs |= {"mask_time_indices": counted, "sampled_negative_indices": sampled_negative_indices}
+    output = _stock(self, input_values, attention_mask, call, **kwargs)
+    if call.real is not None:
+        output.projected_states = zero_padding(output.projected_states, call.real[:, :, None])
+        if output.projected_quantized_states.shape[1] == call.real.shape[1]:
+            output.projected_quantized_states = zero_padding(output.projected_quantized_states, call.real[:, :, None])
+    return output

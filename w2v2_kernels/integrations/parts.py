@@ -1,0 +1,61 @@
+"""The `forward` of each module that can be swapped by itself. These see padded rows, and give stock's batched result."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from ..nn.attention import Attention, attend_rows, key_layout
+from ..nn.feature_encoder import encode_rows
+from ..nn.fusing import obstacle
+from ..nn.positional_conv import embed_rows
+from ..packing import Layout
+from . import routes
+from .stages import asks_for
+
+
+def feature_encoder(self: Any, input_values: Tensor) -> Tensor:
+    if feature_encoder_obstacle(self):
+        return type(self).forward(self, input_values)
+    return encode_rows(self.conv_layers, input_values)
+
+
+def feature_encoder_obstacle(module: Any) -> str | None:
+    return "it is being trained" if module.training and module._requires_grad else routes.children(module)
+
+
+def positional_conv(self: Any, hidden_states: Tensor) -> Tensor:
+    return type(self).forward(self, hidden_states) if obstacle(self._modules) else embed_rows(self, hidden_states)
+
+
+def encoder(self: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    """Read the mask once for all layers. Stock hands keyword arguments down to each attention module."""
+    if not asks_for(self, kwargs, "output_attentions"):
+        clips, width = hidden_states.shape[:2]
+        kwargs["w2v2_layout"] = key_layout(clips, width, attention_mask, hidden_states.device)
+    return type(self).forward(self, hidden_states, attention_mask, **kwargs)
+
+
+def attention(self: Any, hidden_states: Tensor, *args: Any, w2v2_layout: Layout | None = None, **kwargs: Any) -> Any:
+    if w2v2_layout is None:
+        return type(self).forward(self, hidden_states, *args, **kwargs)
+    return Attention.forward(self, hidden_states, attention_mask=w2v2_layout)
+
+
+def mask_interface(*, config: Any, **kwargs: Any) -> Layout | Tensor | None:
+    """For `attn_implementation`. Another model inside the same one, such as a text decoder, gets SDPA."""
+    if config.model_type != "wav2vec2":
+        return sdpa_mask(config=config, **kwargs)
+    return key_layout(kwargs["batch_size"], kwargs["kv_length"], kwargs["attention_mask"], kwargs["device"])
+
+
+def attention_interface(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Layout | Tensor | None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """For `attn_implementation`. Operands are `[clips, heads, frames, head_size]`."""
+    if not isinstance(attention_mask, Layout):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    weights = bool(kwargs.get("output_attentions") or module.config.output_attentions)
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return attend_rows(query, key, value, attention_mask, kwargs["scaling"], kwargs["dropout"], weights)

@@ -1,0 +1,147 @@
+"""`Wav2Vec2Model` from samples to hidden states, packed.
+
+A stage that `routes` keeps off the packed route is unpacked, called as the stock module that it is, and packed again.
+Hooks then see stock's shapes, and each clip still gets the result that it would get alone.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import create_bidirectional_mask
+from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
+
+from .. import ops
+from ..nn.encoder_layer import Stream, post_norm_layer, pre_norm_layer
+from ..nn.feature_encoder import count_frames, encode_audio
+from ..nn.fusing import project
+from ..nn.positional_conv import embed_positions
+from ..nn.unpadded import Unpadded
+from ..packing import Audio, Layout
+from . import routes
+
+
+class Frames(NamedTuple):
+    """Packed frames, and the width of the rectangle that stock would hold them in."""
+
+    packed: Tensor
+    layout: Layout
+    width: int
+
+    def rows(self, fill: Tensor | None = None) -> Tensor:
+        return self.layout.unpack(self.packed, self.width, fill)
+
+    def mask(self) -> Tensor | None:
+        return None if self.layout.is_dense(self.width) else self.layout.mask(self.width)
+
+    def holding(self, packed: Tensor) -> "Frames":
+        return Frames(packed, self.layout, self.width)
+
+    def from_rows(self, rows: Tensor) -> "Frames":
+        return self.holding(self.layout.pack(rows.to(self.layout.table.device)))
+
+
+def run(
+    model: Any,
+    audio: Audio,
+    samples: int,
+    *,
+    lengths: tuple[int, ...] | None = None,
+    mask_time_indices: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Frames, Frames]:
+    """The last hidden states and the normalised features.
+
+    Args:
+        samples: The width to which stock would have padded the audio.
+        lengths: The clips' lengths, where `audio` also holds padding for the group norm to see.
+        kwargs: Those of the stock `forward`.
+    """
+    kernels, strides = conv_geometry(model)
+    device = audio.samples.device
+    layout = Layout([count_frames(length, kernels, strides) for length in lengths or audio.lengths], device)
+    empty = Frames(audio.samples, layout, count_frames(samples, kernels, strides))
+    hidden, features = _project_features(model, _encode_audio(model, audio, samples, empty))
+    if mask_time_indices is not None or model.training:
+        # SpecAugment writes in place, and draws from NumPy for the padded shape.
+        hidden = hidden.from_rows(model._mask_hidden_states(hidden.rows().clone(), mask_time_indices, hidden.mask()))
+    hidden = _encode(model, hidden, kwargs)
+    return (hidden if model.adapter is None else _adapt(model.adapter, hidden)), features
+
+
+def conv_geometry(model: Any) -> tuple[list[int], list[int]]:
+    """Kernel sizes and strides. The modules outrank the config: people shorten a stride to get more frames."""
+    convs = [module for module in _convs(model.feature_extractor) if isinstance(module, torch.nn.Conv1d)]
+    if len(convs) != len(model.config.conv_kernel):
+        return model.config.conv_kernel, model.config.conv_stride
+    return [conv.kernel_size[0] for conv in convs], [conv.stride[0] for conv in convs]
+
+
+def _convs(feature_encoder: Any) -> list[Any]:
+    return [layer._modules.get("conv") for layer in getattr(feature_encoder, "conv_layers", ())]
+
+
+def _encode_audio(model: Any, audio: Audio, samples: int, frames: Frames) -> Frames:
+    module = model.feature_extractor
+    if not routes.feature_encoder(model) or frames.layout.frames == 0:
+        packed = encode_audio(module.conv_layers, audio, frames.layout)
+        # Stock does this to the waveform: reentrant checkpointing gives no gradients unless its input needs them.
+        return frames.holding(packed.requires_grad_() if module.training and module._requires_grad else packed)
+
+    dtype = next(module.parameters()).dtype
+    if routes.is_checkpointed(module) and model.config.feat_extract_norm == "group" and min(audio.lengths) < samples:
+        # The backward pass would run the first layer again outside `Unpadded`.
+        clips = [(audio.clip(index), length) for index, length in enumerate(frames.layout.lengths) if length]
+        return frames.holding(torch.cat([module(clip[None].to(dtype))[0, :, :length].T for clip, length in clips]))
+    with Unpadded(samples, audio.lengths):
+        rows = module(audio.to_rows(samples).to(dtype))
+    return frames.from_rows(rows.mT)
+
+
+def _project_features(model: Any, frames: Frames) -> tuple[Frames, Frames]:
+    module = model.feature_projection
+    if routes.feature_projection(model):
+        hidden, features = module(frames.rows())
+        return frames.from_rows(hidden), frames.from_rows(features)
+    features = ops.layer_norm(frames.packed, module.layer_norm)
+    return frames.holding(project(module.projection, features)), frames.holding(features)
+
+
+def _encode(model: Any, frames: Frames, kwargs: dict[str, Any]) -> Frames:
+    encoder, layout = model.encoder, frames.layout
+    if routes.encoder(model, asks_for(model, kwargs, "output_attentions")) and frames.width:
+        return frames.from_rows(encoder(frames.rows(), attention_mask=frames.mask(), **kwargs)[0])
+
+    pre_norm = isinstance(encoder, stock.Wav2Vec2EncoderStableLayerNorm)
+    recording = asks_for(model, kwargs, "output_hidden_states")
+    x = embed_positions(encoder.pos_conv_embed, frames.packed, layout, residual=True)
+    stream = Stream(x if pre_norm else ops.layer_norm(x, encoder.layer_norm))
+    rows = frames.holding(stream.x).rows() if recording else None
+    for layer in encoder.layers:
+        if routes.layer(layer) and frames.width:
+            rows = frames.holding(stream.total()).rows()
+            mask = create_bidirectional_mask(config=model.config, inputs_embeds=rows, attention_mask=frames.mask())
+            rows = layer(rows, attention_mask=mask, **kwargs)
+            stream = Stream(frames.from_rows(rows).packed)
+            continue
+        stream = (pre_norm_layer if pre_norm else post_norm_layer)(layer, stream, layout)
+        if recording:
+            # The only hooks here are transformers' recorders. They know which states this release wants.
+            inputs, rows = (rows,), frames.holding(stream.total()).rows()
+            for recorder in layer._forward_hooks.values():
+                recorder(layer, inputs, rows)
+    return frames.holding(ops.layer_norm(stream.x, encoder.layer_norm, stream.update) if pre_norm else stream.total())
+
+
+def _adapt(adapter: Any, frames: Frames) -> Frames:
+    rows = frames.rows() if frames.width else frames.packed.new_zeros(frames.layout.clips, 1, frames.packed.shape[1])
+    with Unpadded(rows.shape[1], frames.layout.lengths) as unpadded:
+        rows = adapter(rows)
+    layout = Layout(unpadded.lengths[rows.shape[1]], frames.packed.device)
+    return Frames(rows, layout, rows.shape[1] if frames.width else 0).from_rows(rows)
+
+
+def asks_for(model: Any, kwargs: dict[str, Any], output: str) -> bool:
+    """Whether the call or the config asks for `output`. Layer 0 can be asked for as `output_hidden_states=0`."""
+    request = kwargs.get(output, getattr(model.config, output, None))
+    return request is not None and request is not False

@@ -1,0 +1,80 @@
+"""When we may read a module's weights in place of calling it.
+
+A LoRA wrapper still has a `weight`, and an offloaded or pruned layer gets its weight from a hook. Fusing any of them
+would silently compute something else.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import ops
+
+Children = Mapping[str, nn.Module | None]
+Forwards = dict[str, tuple[Callable, ...]]
+
+_NORMS = (nn.LayerNorm.forward, nn.GroupNorm.forward)
+FUSED: Forwards = {"conv": (nn.Conv1d.forward,), "layer_norm": _NORMS, "final_layer_norm": _NORMS, "norm": _NORMS}
+"""By attribute name, the children that are always fused and the `forward` they must have. Others can be called."""
+
+_RANDOM = frozenset({"encoder", "layers", "attention", "dropout", "intermediate_dropout", "output_dropout"})
+
+
+def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str | None:
+    """Why these modules, or some below them, have to be called on padded rows as usual. None if nothing is in the way."""
+    for name, module in children.items():
+        if module is None or name == skip:
+            continue
+        if type(module) is nn.ModuleList:
+            reason = next(filter(None, (obstacle({name: item}, fused) for item in module)), None)
+        elif is_intercepted(module):
+            reason = f"{name} has a hook or a replaced forward"
+        elif name in fused and type(module).forward not in fused[name]:
+            reason = f"{name} is a {type(module).__module__}.{type(module).__name__}"
+        elif module.training and name in _RANDOM:
+            reason = "it is in training mode"
+        else:
+            reason = obstacle(module._modules, fused, skip) if module._modules else None
+        if reason:
+            return reason
+    return None
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call does more than run the class's `forward`."""
+    # `use_kernels=True` sets a forward on every activation that it knows, and that one computes the same.
+    return has_hooks(module) or ("forward" in module.__dict__ and not hasattr(type(module), "kernel_layer_name"))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return bool(module._forward_hooks) and not all(map(_is_recorder, module._forward_hooks.values()))
+
+
+def _is_recorder(hook: Callable) -> bool:
+    """Whether this is a hook that transformers leaves on each layer to collect `hidden_states`, and not a user's."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def is_gelu(activation: Any) -> bool:
+    if type(activation) is nn.GELU:
+        return activation.approximate == "none"
+    return activation is F.gelu or getattr(activation, "__dict__", {}).get("act") is F.gelu
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward and not is_intercepted(module)
+
+
+def project(linear: Any, x: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """`activation(linear(x))` for packed `x`, fused as far as the two allow."""
+    gelu = False
+    if is_linear(linear):
+        gelu = activation is not None and is_gelu(activation)
+        x = ops.linear(x, linear.weight, linear.bias, gelu=gelu)
+    else:
+        x = linear(x[None])[0]
+    return x if gelu or activation is None else activation(x)

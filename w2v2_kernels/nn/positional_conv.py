@@ -1,0 +1,57 @@
+"""The convolutional position embedding."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _WeightNorm, weight_norm
+
+from .. import ops
+from ..packing import Layout, Lengths
+from . import config as configs
+from .fusing import is_gelu, obstacle
+
+
+def embed_positions(module: Any, x: Tensor, layout: Layout, *, residual: bool) -> Tensor:
+    """The embedding of packed `x`, plus `x` if asked. `module` has a `conv` and an `activation`."""
+    conv, gelu = module.conv, is_gelu(module.activation)
+    weight, magnitude = _weight_and_magnitude(conv)
+    out = ops.positional_conv(x, layout, weight, conv.bias, magnitude=magnitude, gelu=gelu, residual=gelu and residual)
+    if gelu:
+        return out
+    return x + module.activation(out) if residual else module.activation(out)
+
+
+def embed_rows(module: Any, rows: Tensor, lengths: Lengths | None = None) -> Tensor:
+    """`embed_positions` in the reference module's shapes, `[clips, frames, channels]`."""
+    layout = Layout.of_rows(rows, lengths)
+    return layout.unpack(embed_positions(module, layout.pack(rows), layout, residual=False), rows.shape[1])
+
+
+def _weight_and_magnitude(conv: Any) -> tuple[Tensor, Tensor | None]:
+    """Weight norm's v and g, for the kernel to combine. Any other parametrisation is left to compute itself."""
+    steps = getattr(conv._modules.get("parametrizations"), "weight", ())
+    if len(steps) == 1 and type(steps[0]) is _WeightNorm and steps[0].dim == 2:
+        return steps.original1, steps.original0  # type: ignore[union-attr]
+    return conv.weight, None
+
+
+class PositionalConv(nn.Module):
+    """Replaces `Wav2Vec2PositionalConvEmbedding`. `config` is a `Wav2Vec2Config` or our `Config`."""
+
+    def __init__(self, config: configs.Config) -> None:
+        super().__init__()
+        channels, taps = config.hidden_size, config.num_conv_pos_embeddings
+        conv = nn.Conv1d(channels, channels, taps, padding=taps // 2, groups=config.num_conv_pos_embedding_groups)
+        self.conv = weight_norm(conv, dim=2)
+        self.activation = configs.activation(config)
+
+    def forward(self, hidden_states: Tensor, lengths: Lengths | None = None) -> Tensor:
+        """The embedding to add to `hidden_states`, `[clips, frames, channels]`.
+
+        With `lengths`, in frames, each row is what its clip would give alone, followed by zeros.
+        """
+        if not obstacle(self._modules):
+            return embed_rows(self, hidden_states, lengths)
+        width = hidden_states.shape[1]
+        real = Layout.of_rows(hidden_states, lengths).mask(width)[..., None]
+        return self.activation(self.conv(hidden_states.where(real, 0).mT)[..., :width]).mT.where(real, 0)

@@ -1,0 +1,29 @@
+"""The kernels as functions of packed, channels-last tensors.
+
+Each op is a package: the public function checks its arguments and picks a back end, `plain.py` is the specification
+and the path for CPUs and for gradients, and `kernels.py` has the Triton code.
+"""
+
+from .attention import attention
+from .first_conv import ClipAffine, Slab, first_conv, fold_group_norm
+from .layer_norm import Norm, add_layer_norm, layer_norm
+from .linear import linear, qkv_linear
+from .mask_lengths import mask_lengths
+from .positional_conv import positional_conv
+from .strided_conv import strided_conv
+
+__all__ = [
+    "ClipAffine",
+    "Norm",
+    "Slab",
+    "add_layer_norm",
+    "attention",
+    "first_conv",
+    "fold_group_norm",
+    "layer_norm",
+    "linear",
+    "mask_lengths",
+    "positional_conv",
+    "qkv_linear",
+    "strided_conv",
+]

@@ -1,0 +1,29 @@
+"""Variable-length, non-causal attention over packed clips."""
+
+from torch import Tensor
+
+from ...packing import Layout
+from .. import backend
+from . import plain
+
+MAX_HEAD_SIZE = 128
+"""Larger heads take the plain form."""
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None = None) -> Tensor:
+    """`softmax(scale * query key') value` within each clip. All four tensors are `[frames, heads, head_size]`.
+
+    The operands may be slices of one fused product. `scale` is by default `head_size ** -0.5`.
+    """
+    if query.dim() != 3 or not (query.shape == key.shape == value.shape and query.dtype == key.dtype == value.dtype):
+        found = ", ".join(f"{tuple(operand.shape)} {operand.dtype}" for operand in (query, key, value))
+        raise ValueError(f"query, key and value must be [frames, heads, head_size] and alike, not {found}")
+    layout.check(query)
+    scale = query.shape[2] ** -0.5 if scale is None else scale
+    gpu = backend.choose(query, key, value)
+    # The kernel takes the row maximum before it scales, which is only right for a positive scale.
+    if isinstance(gpu, str) or query.shape[2] > MAX_HEAD_SIZE or scale <= 0:
+        return plain.attention(query, key, value, layout, scale)
+    from . import kernels
+
+    return kernels.attention(gpu, query, key, value, layout, scale)

@@ -1,0 +1,92 @@
+"""Which back end a call takes, Triton or plain PyTorch, and in what precision."""
+
+import functools
+import importlib.util
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class Gpu(NamedTuple):
+    """What launch settings may depend on."""
+
+    ordinal: int
+    capability: int
+    multiprocessors: int
+
+    @property
+    def hopper(self) -> bool:
+        """Hopper has its own tiles. Every other GPU gets tiles that fit sm_86's 99 KB of shared memory."""
+        return self.capability == 90
+
+
+@functools.cache
+def probe(device: torch.device) -> Gpu | str:
+    """The GPU behind `device`, or the reason why our Triton kernels cannot run there."""
+    if device.type != "cuda" or torch.version.hip:
+        return f"the tensors are on {device}, not on an NVIDIA GPU"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    properties = torch.cuda.get_device_properties(device)
+    capability = 10 * properties.major + properties.minor
+    if capability < 80:
+        return f"{properties.name} is sm_{capability}, and the kernels need sm_80"
+    return Gpu(device.index, capability, properties.multi_processor_count)
+
+
+def choose(first: Tensor, *others: Tensor | None) -> Gpu | str:
+    """The GPU on which Triton computes an op of these operands, or the reason why plain PyTorch does."""
+    device = first.device
+    gpu = probe(device)
+    if isinstance(gpu, str):
+        return gpu
+    recording = torch.is_grad_enabled()
+    for tensor in (first, *others):
+        if tensor is None:
+            continue
+        if recording and tensor.requires_grad:
+            return "the call needs gradients"
+        if tensor.dtype not in _TRITON_DTYPES:
+            return f"there are no kernels for {tensor.dtype}"
+        if type(tensor) not in _ORDINARY or tensor.device != device:
+            return f"an operand is a {type(tensor).__name__} on {tensor.device}"
+    return gpu if first.numel() else "there is nothing to compute"
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype in which PyTorch would multiply by `weight`: autocast's, where that is on."""
+    kind = "cuda" if weight.is_cuda else "cpu" if weight.is_cpu else None
+    if kind and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype
+
+
+def dot_precision(dtype: torch.dtype, *, conv: bool) -> str:
+    """Triton's `input_precision`, following PyTorch's TF32 switch for convolutions or for products.
+
+    With the switch off, three TF32 products give float32's accuracy and still run on the tensor cores.
+    """
+    if dtype != torch.float32:
+        return "ieee"
+    switch = torch.backends.cudnn.conv if conv else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return "tf32" if switch.fp32_precision == "tf32" else "tf32x3"
+
+
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor`, contiguous and in `dtype`. Looking first is several times cheaper than a `to` that does nothing."""
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
+def check_vectors(size: int, **vectors: Tensor | None) -> None:
+    """Raise unless each per-channel operand has `size` values. Kernels would read past the end of a shorter one."""
+    for name, vector in vectors.items():
+        if vector is not None and vector.shape != (size,):
+            raise ValueError(f"{name} must have shape ({size},), not {tuple(vector.shape)}")

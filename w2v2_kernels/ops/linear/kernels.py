@@ -1,0 +1,199 @@
+"""out[part] = gelu(x @ weight[part].T + bias[part]), for one part or three.
+
+x is `[rows, K]` with any row stride. Rows may overlap, which makes this a strided convolution too. Each weight is
+`[N, K]`, read in place, and out is `[parts, rows, N]`.
+
+The second grid axis is the part. Along the first, programs take `BLOCK_M x BLOCK_N` tiles in turn, columns fastest, so
+that x is read from memory once while the weights stay in L2. Large products on Hopper are persistent and move tiles by
+TMA; the others launch a program per tile and use pointers, which costs the host less.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..backend import Gpu
+from ..launch import Kernel, cdiv
+from ..primitives import dot, gelu
+
+
+class Tiles(NamedTuple):
+    BLOCK_M: int
+    BLOCK_N: int
+    BLOCK_K: int
+    num_warps: int
+    num_stages: int
+    TMA: bool = False
+    SPLIT: int = 1
+    FLATTEN: bool = False
+    WS: bool = False
+    PER_SM: int = 0
+
+
+@functools.cache
+def tiles(gpu: Gpu, precision: str) -> tuple[Tiles, Tiles]:
+    """Settings for products too small to fill the GPU, and for the rest."""
+    if precision != "ieee":
+        return Tiles(64, 64, 32, 4, 3), Tiles(128, 64, 32, 8, 3)
+    if gpu.hopper:
+        return Tiles(64, 64, 128, 4, 4), Tiles(128, 256, 64, 8, 3, True, 1, True, False, 1)
+    return Tiles(64, 64, 64, 4, 4), Tiles(128, 128, 32, 4, 4)
+
+
+_warm: set[tuple] = set()
+
+
+def product(
+    gpu: Gpu, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gelu: bool, precision: str
+) -> Tensor:
+    (rows, k), n, parts = x.shape, weights[0].shape[0], len(weights)
+    out = x.new_empty(parts, rows, n)
+    biases = [None if bias is None else bias.contiguous() for bias in biases]
+    small, large = tiles(gpu, precision)
+    if any(address % 16 for address in (*map(Tensor.data_ptr, (x, *weights)), 2 * k, 2 * n, 2 * x.stride(0))):
+        large = large if not large.TMA else small
+
+    def launch(settings: Tiles, programs: int) -> None:
+        operands: Sequence[Any] = (x, out, *weights)
+        if settings.TMA:
+            m, n_, k_ = settings[:3]
+            blocks = ([m, k_], [1, m, n_ // settings.SPLIT], *[[n_, k_]] * parts)
+            operands = list(map(TensorDescriptor.from_tensor, operands, blocks))
+        if settings.PER_SM:
+            programs = min(programs, settings.PER_SM * gpu.multiprocessors // parts)
+        w, b = (*operands[2:], None, None), (*biases, None, None)
+        _product(
+            gpu, (programs, parts), x=operands[0], out=operands[1], rows=rows,
+            weight=w[0], weight_1=w[1], weight_2=w[2], bias=b[0], bias_1=b[1], bias_2=b[2],
+            N=n, K=k, X_STRIDE=x.stride(0), GELU=gelu, PRECISION=precision, **settings._asdict(),
+        )  # fmt: skip
+
+    def count(settings: Tiles) -> int:
+        return cdiv(rows, settings.BLOCK_M) * cdiv(n, settings.BLOCK_N)
+
+    settings = large if 2 * parts * count(large) >= gpu.multiprocessors else small
+    launch(settings, count(settings))
+    return out
+
+
+@Kernel
+def _product(
+    x: tl.tensor,
+    out: tl.tensor,
+    weight: tl.tensor,
+    weight_1: tl.tensor,
+    weight_2: tl.tensor,
+    bias: tl.tensor,
+    bias_1: tl.tensor,
+    bias_2: tl.tensor,
+    rows: tl.int32,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    GELU: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+    SPLIT: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    WS: tl.constexpr,
+    PER_SM: tl.constexpr,
+) -> None:
+    part = tl.program_id(1)
+    weight = _pick(part, weight, weight_1, weight_2)
+    if bias is not None:
+        bias = _pick(part, bias, bias_1, bias_2)
+    ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+
+    done = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(
+        tl.program_id(0), tl.cdiv(rows, BLOCK_M) * ACROSS, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS
+    ):
+        row, column = tile // ACROSS * BLOCK_M, tile % ACROSS * BLOCK_N
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(0, K, BLOCK_K):
+            a = _load(x, row, k, rows, K, X_STRIDE, BLOCK_M, BLOCK_K, TMA)
+            b = _load(weight, column, k, N, K, K, BLOCK_N, BLOCK_K, TMA)
+            total = dot(a, b.T, total, PRECISION)
+        if FLATTEN:
+            done += tl.num_programs(0)
+            row, column = done // ACROSS * BLOCK_M, done % ACROSS * BLOCK_N
+        _finish(total, bias, out, part, row, column, rows, N, GELU, TMA, SPLIT)
+
+
+@triton.jit
+def _pick(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    if second is not None:
+        if part == 1:
+            first = second
+        elif part == 2:
+            first = third
+    return first
+
+
+@triton.jit
+def _load(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    k: tl.tensor,
+    rows: tl.tensor,
+    K: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    if TMA:
+        return matrix.load([row, k])
+    else:
+        # Rows past the end repeat the last one, which saves a mask. Their results are not stored.
+        down = tl.minimum(tl.arange(0, BLOCK_ROWS), rows - 1 - row)[:, None]
+        across = tl.arange(0, BLOCK_K)[None, :]
+        pointers = matrix + tl.cast(row, tl.int64) * STRIDE + k + (down * STRIDE + across)
+        if K % BLOCK_K == 0:
+            return tl.load(pointers)
+        else:
+            return tl.load(pointers, k + across < K, other=0.0)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    part: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    GELU: tl.constexpr,
+    TMA: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    HEIGHT: tl.constexpr = total.shape[0]
+    WIDTH: tl.constexpr = total.shape[1]
+    if SPLIT > 1:
+        left, right = total.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
+        _finish(left, bias, out, part, row, column, rows, N, GELU, TMA, SPLIT // 2)
+        _finish(right, bias, out, part, row, column + WIDTH // 2, rows, N, GELU, TMA, SPLIT // 2)
+    else:
+        dtype: tl.constexpr = out.dtype if TMA else out.dtype.element_ty
+        columns = column + tl.arange(0, WIDTH)
+        if bias is not None:
+            total += tl.load(bias + columns, columns < N, other=0.0).to(tl.float32)[None, :]
+        if GELU:
+            total = gelu(total, dtype)
+        if TMA:
+            out.store([part, row, column], total.to(dtype).reshape(1, HEIGHT, WIDTH))
+        else:
+            down = tl.arange(0, HEIGHT)[:, None]
+            out += (part.to(tl.int64) * rows + row) * N
+            tl.store(out + (down * N + columns[None, :]), total, (row + down < rows) & (columns < N)[None, :])

@@ -1,0 +1,27 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backend import needs_grad, product_dtype
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    if _suits_onednn(x, weight, bias):
+        # `F.linear` goes to MKL, which runs at half this rate on AMD CPUs and cannot fuse GELU.
+        bias = None if bias is None else bias.contiguous()
+        activation, form = ("gelu", "none") if gelu else ("none", "")
+        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, activation, [], form)
+    out = F.linear(x, weight, bias)
+    return F.gelu(out) if gelu else out
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        x.is_cpu
+        and x.dtype == weight.dtype == product_dtype(weight) == torch.float32
+        and type(weight) in (Tensor, torch.nn.Parameter)
+        and x.numel() > 0
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+        and not needs_grad(x, weight, bias)
+    )

@@ -1,0 +1,24 @@
+"""From a padding mask to the clips' lengths: the one point at which a forward pass waits for the GPU."""
+
+from torch import Tensor
+
+from .. import backend
+from . import plain
+
+
+def mask_lengths(mask: Tensor) -> list[int]:
+    """How many leading entries of each row of `mask`, `[clips, width]`, are not zero. The rest must all be zero."""
+    if mask.dim() != 2:
+        raise ValueError(f"the mask must have shape [clips, samples], not {tuple(mask.shape)}")
+    gpu = backend.probe(mask.device)
+    if isinstance(gpu, str) or mask.numel() == 0:
+        counts, ends = plain.counts_and_ends(mask).tolist()
+    else:
+        from . import kernels
+
+        counts, ends = kernels.counts_and_ends(gpu, mask.contiguous())
+    for row, (count, end) in enumerate(zip(counts, ends, strict=True)):
+        if count != end:
+            cause = "holes" if mask[row, 0] else "left padding"
+            raise ValueError(f"row {row} of the mask has {cause}: each clip must start its row, with padding after it")
+    return counts

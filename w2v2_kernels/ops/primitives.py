@@ -1,0 +1,56 @@
+"""Device functions that several kernels share."""
+
+import triton
+import triton.language as tl
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def gelu(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """GELU of float32 `x`, as exact as a result in `dtype` can show."""
+    half = 0.5 * x
+    if dtype == tl.float32:
+        return half + half * tl.erf(x * 0.7071067811865476)
+    else:
+        # A minimax fit of atanh(erf(x / sqrt 2)), which keeps GELU within 3e-5: the usual cubic is off by 5e-4, and
+        # that shows in float16. The clamp keeps the quintic from turning back where tanh has long saturated.
+        square = tl.minimum(x * x, 36.0)
+        return half + half * _tanh(x * (0.79750788 + square * (0.037005651 - square * 0.00035151753)))
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    if _INTERPRETED:
+        return 2 * tl.sigmoid(2 * x) - 1
+    else:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b` on the tensor cores."""
+    if PRECISION == "tf32":
+        a, b = _round_to_tf32(a), _round_to_tf32(b)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """The tensor cores drop the low 13 bits, which gives several times the error of cuBLAS, where they are rounded."""
+    if _INTERPRETED:
+        return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    else:
+        return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def locate(slot: tl.tensor, offsets: tl.tensor, clips: tl.tensor, GAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The clip that `slot` falls in, and the frame within it, when `GAP` spare slots follow every clip."""
+    clip = slot * 0
+    span = clips
+    while span > 1:
+        middle = clip + span // 2
+        clip = tl.where(tl.load(offsets + middle) + middle * GAP <= slot, middle, clip)
+        span -= span // 2
+    return clip, slot - tl.load(offsets + clip) - clip * GAP
