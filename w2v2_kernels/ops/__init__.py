@@ -6,6 +6,7 @@ and the path for CPUs and for gradients, and `kernels.py` has the Triton code.
 
 from .attention import attention
 from .first_conv import ClipAffine, Slab, first_conv, fold_group_norm
+from .greedy import NonFiniteLogits, Runs, greedy
 from .layer_norm import Norm, add_layer_norm, layer_norm
 from .linear import linear, qkv_linear
 from .mask_lengths import mask_lengths
@@ -14,12 +15,15 @@ from .strided_conv import strided_conv
 
 __all__ = [
     "ClipAffine",
+    "NonFiniteLogits",
     "Norm",
+    "Runs",
     "Slab",
     "add_layer_norm",
     "attention",
     "first_conv",
     "fold_group_norm",
+    "greedy",
     "layer_norm",
     "linear",
     "mask_lengths",

@@ -1,0 +1,45 @@
+"""What decoding gives for one clip."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+
+class Word(NamedTuple):
+    """`start` and `end` are seconds into the clip. `confidence` is the probability of the word's least sure token."""
+
+    text: str
+    start: float
+    end: float
+    confidence: float
+
+
+class Transcript:
+    """A clip's text and its words.
+
+    Args:
+        find_words: Called when `words` is first read. Making them costs more than all the rest of greedy decoding.
+    """
+
+    def __init__(self, text: str, find_words: Callable[[], Iterable[Word]]) -> None:
+        self.text = text
+        self._find_words = find_words
+
+    @cached_property
+    def words(self) -> list[Word]:
+        return list(self._find_words())
+
+    @property
+    def confidence(self) -> float:
+        """The mean of the words' confidences, or 0 if there are no words."""
+        return fmean(word.confidence for word in self.words) if self.words else 0.0
+
+    def __eq__(self, other: object) -> bool:
+        return (self.text, self.words) == (other.text, other.words) if isinstance(other, Transcript) else NotImplemented
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"Transcript({self.text!r})"
