@@ -12,6 +12,8 @@ from transformers import Wav2Vec2CTCTokenizer, Wav2Vec2PhonemeCTCTokenizer
 
 import w2v2_kernels as wk
 
+from .support.checkpoints import numbered
+
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ETAONIHSRDLUMWCFGYPBVK'XJQZ"]
 
 
@@ -23,10 +25,6 @@ def spell(labels, *frames):
 def text(decoder, *batch):
     (transcript,) = decoder.greedy(*batch)
     return transcript.text
-
-
-def numbered(labels):
-    return {label: token for token, label in enumerate(labels)}
 
 
 @pytest.fixture

@@ -1,0 +1,194 @@
+"""`Transcriber` on arrays, and loading checkpoints. Files, which need PyAV, are in `test_transcriber_files.py`."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import HubertConfig, Wav2Vec2FeatureExtractor, Wav2Vec2Model
+
+import w2v2_kernels as wk
+from w2v2_kernels.transcribe import AudioError, batching
+
+from .support.checkpoints import LABELS, numbered, save, stock_text, talkative_model
+from .support.models import KINDS, assert_parity, noise, stock_model
+
+
+@pytest.fixture
+def transcriber(tmp_path, native):
+    model = talkative_model()
+    return wk.Transcriber(model.to(native.device), save(tmp_path, model))
+
+
+def texts(transcripts):
+    return [transcript.text for transcript in transcripts]
+
+
+def load(folder, route, **options):
+    return wk.Transcriber.from_pretrained(folder, route.device, torch.float32, **options)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_clip_is_as_alone(native, tmp_path, kind, normalize):
+    model = talkative_model(kind)
+    processor = save(tmp_path, model, normalize=normalize)
+    clips = [0.7 * clip + 0.3 for clip in noise(9000, 400, 16_000, 3000, 5000)]
+    expected = [stock_text(model, processor, clip) for clip in clips]
+    assert len(set(expected)) == len(clips)
+    for batch_frames in (None, 40):
+        assert texts(load(tmp_path, native, batch_frames=batch_frames)(clips)) == expected
+
+
+def test_the_kernels_run_from_samples_to_text(triton_route, tmp_path):
+    model = talkative_model(num_hidden_layers=1)
+    processor = save(tmp_path, model)
+    clips = noise(2000, 1100)
+    assert texts(load(tmp_path, triton_route)(clips)) == [stock_text(model, processor, clip) for clip in clips]
+    triton_route.assert_ran("_first_conv", "_attention", "_write_runs")
+
+
+def test_normalising_is_as_in_transformers(native):
+    signal, hum = torch.randn(400_000), torch.sin(torch.arange(9000) * 0.02)
+    clips = [signal, 0.9 + 1e-3 * signal, 8000 * signal[:777], torch.zeros(500), hum, signal[:1]]
+    audio = batching.pack([signal[:0], torch.full((9,), torch.nan), *clips], native.device)
+    batching.normalize_(audio)
+    for index, clip in enumerate(clips, 2):
+        stock, exact = Wav2Vec2FeatureExtractor.zero_mean_unit_var_norm([clip.numpy(), clip.double().numpy()], None)
+        assert_parity(audio.clip(index), torch.from_numpy(stock), torch.from_numpy(exact))
+
+
+def test_int16_scale_does_not_overflow_half_precision(transcriber):
+    transcriber.model.half()
+    (clip,) = noise(4000)
+    loud, quiet = texts(transcriber([clip * 2**15, clip]))
+    assert loud == quiet != ""
+
+
+def test_arrays_in_every_form(transcriber):
+    pcm = (3000 * torch.randn(4000)).short()
+    clip = pcm / 2**15
+    before = clip.clone()
+    backwards = np.frombuffer(clip.flip(0).numpy().tobytes(), np.float32)[::-1]
+    forms = [clip.double().numpy(), backwards, pcm, pcm.numpy(), clip.to(transcriber.model.device, copy=True)]
+    expected = transcriber(clip)
+    assert isinstance(expected, wk.Transcript)
+    assert texts(transcriber(iter([*forms, clip.clone().requires_grad_()]))) == [expected.text] * 6
+    assert torch.equal(clip, before)
+
+
+def test_clips_with_no_frames_have_no_text(transcriber):
+    clips = noise(0, 1, 399, 5000)
+    assert texts(transcriber(clips)) == ["", "", "", transcriber(clips[3]).text]
+    assert texts(transcriber(clips[:1])) == [""]
+    assert transcriber([]) == []
+
+
+def test_input_is_read_a_batch_at_a_time(transcriber):
+    transcriber.batch_frames = 35
+    taken = itertools.count()
+    endless = (torch.randn(3200) for _ in taken)
+    assert len(list(itertools.islice(transcriber.each(endless), 3))) == 3
+    assert next(taken) == 4
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (np.zeros((2, 800), np.float32), r"expected mono audio of shape \[samples\], not \(2, 800\)"),
+        (np.zeros(800, np.int64), "samples must be floating-point or int16, not int64"),
+        (0.5, "expected a path, a NumPy array or a tensor, not float"),
+        (torch.tensor([0.0] * 800 + [torch.nan] + [0.0] * 800), "the audio holds NaN"),
+        (torch.zeros(1).expand(3600 * 16_000 + 1), "longer than the limit of 3600 seconds"),
+    ],
+    ids=["rank", "dtype", "type", "nan", "long"],
+)
+def test_a_bad_clip_is_named_and_spares_the_others(transcriber, bad, cause):
+    first, last = noise(3000, 4000)
+    with pytest.raises(AudioError, match=f"^clip 1: {cause}"):
+        transcriber([first, bad, last])
+    before, error, after = transcriber.each([first, bad, last])
+    assert isinstance(error, AudioError)
+    assert texts([before, after]) == texts(transcriber([first, last]))
+
+
+def test_overflow_is_not_blamed_on_the_audio(transcriber):
+    torch.nn.init.constant_(transcriber.model.half().lm_head.bias, torch.inf)
+    with pytest.raises(AudioError, match="the model gave NaN or infinity; try bfloat16"):
+        transcriber(torch.randn(800))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "seconds"),
+    [({}, 0.02), ({"conv_stride": (5, 2, 2, 2, 2, 2, 1)}, 0.01), ({"add_adapter": True}, 0.16)],
+    ids=["base", "stride", "adapter"],
+)
+def test_word_times_follow_the_models_frames(native, tmp_path, overrides, seconds):
+    model = talkative_model(**overrides)
+    model.lm_head.bias.data[0] = 1000
+    save(tmp_path, model)
+    frames = int(model._get_feat_extract_output_lengths(32_000))
+    assert load(tmp_path, native)(torch.randn(32_000)).words == [("A", 0, pytest.approx(frames * seconds), 1)]
+
+
+def test_defaults(tmp_path):
+    save(tmp_path, talkative_model())
+    model = wk.Transcriber.from_pretrained(tmp_path).model
+    expected = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    assert (model.device.type, model.dtype) == expected
+    assert wk.Transcriber.from_pretrained(str(tmp_path), "cpu", "bfloat16").model.dtype == torch.bfloat16
+
+
+def test_a_checkpoint_with_a_language_model_decodes_greedily(native, tmp_path):
+    model = talkative_model()
+    processor = save(tmp_path, model)
+    (tmp_path / "processor_config.json").unlink()
+    settings = processor.feature_extractor.to_dict() | {"processor_class": "Wav2Vec2ProcessorWithLM"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    (tmp_path / "alphabet.json").write_text(json.dumps({"labels": LABELS, "is_bpe": False}))
+    (tmp_path / "language_model").mkdir()
+    (clip,) = noise(5000)
+    assert load(tmp_path, native)(clip).text == stock_text(model, processor, clip)
+
+
+def test_an_mms_language(native, tmp_path):
+    languages = {"eng": numbered(LABELS), "ell": numbered([*"δλ|", "<pad>", *"πω"])}
+    model = talkative_model("layer", adapter_attn_dim=8)
+    processor = save(tmp_path, model, vocabulary=languages, target_lang="eng")
+    greek = talkative_model("layer", adapter_attn_dim=8, vocab_size=6)
+    save_file(greek._get_adapters(), tmp_path / "adapter.ell.safetensors")
+    model.config.name_or_path = str(tmp_path)
+    model.load_adapter("ell")
+    processor.tokenizer.set_target_lang("ell")
+    (clip,) = noise(5000)
+    assert load(tmp_path, native, target_lang="ell")(clip).text == stock_text(model, processor, clip)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda folder: stock_model(cls=Wav2Vec2Model).save_pretrained(folder), "has no CTC head"),
+        (lambda folder: HubertConfig().save_pretrained(folder), "is a hubert model, not Wav2Vec2"),
+        (lambda folder: stock_model(num_hidden_layers=3).config.save_pretrained(folder), "lacks 16 of the weights"),
+        (lambda folder: stock_model(vocab_size=9).config.save_pretrained(folder), "do not fit its config"),
+        (lambda folder: stock_model(vocab_size=9).save_pretrained(folder), "the logits have 9 tokens"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "are damaged"),
+        (lambda folder: (folder / "vocab.json").unlink(), "no usable tokenizer"),
+    ],
+    ids=["no-head", "hubert", "layers", "shapes", "vocabulary", "damaged", "no-tokenizer"],
+)
+def test_a_checkpoint_that_would_give_random_text_is_refused(tmp_path, spoil, cause):
+    save(tmp_path, talkative_model())
+    spoil(tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        wk.Transcriber.from_pretrained(tmp_path, "cpu")
+
+
+def test_the_constructor_takes_only_a_ctc_model_and_ends_its_training(tmp_path):
+    model = talkative_model().train()
+    processor = save(tmp_path, model)
+    with pytest.raises(TypeError, match="not a Wav2Vec2Model"):
+        wk.Transcriber(model.wav2vec2, processor)
+    assert not wk.Transcriber(model, processor).model.training

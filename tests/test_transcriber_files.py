@@ -1,0 +1,157 @@
+"""Audio files, through PyAV, from Python and from the command line."""
+
+import csv
+import difflib
+import select
+import socket
+import subprocess
+import sys
+import wave
+
+import av
+import numpy as np
+import pytest
+import torch
+
+import w2v2_kernels as wk
+from w2v2_kernels import cli
+from w2v2_kernels.check import SAMPLE
+from w2v2_kernels.transcribe import AudioError, sources
+
+from .conftest import CHECKPOINT
+from .support.checkpoints import SAMPLE_TEXT, save, talkative_model
+
+FORMATS = {
+    "common_voice_en_651325.mp3": "every purchase is a vote",
+    "derived-mulaw-8k.wav": "derived.txt",
+    "derived-vorbis-stereo-48k.ogg": "derived.txt",
+    "fleurs-en-000.ogg": "fleurs-en-000.txt",
+    "fleurs-es-003.ogg": "fleurs-es-003.txt",
+    "markitdown.m4a": "one two three four five",
+    "stereo-24bit-44k.wav": "one two three",
+    "weather.mp3": "what's the weather like",
+    "weather-mulaw.wav": "what's the weather like",
+}
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    save(tmp_path / "tiny", talkative_model())
+    return str(tmp_path / "tiny")
+
+
+@pytest.fixture(scope="module")
+def base():
+    return wk.Transcriber.from_pretrained(CHECKPOINT, dtype=torch.float32)
+
+
+def write_wav(path, samples, rate=16_000):
+    """`samples` is `[samples]` or `[samples, channels]`."""
+    with wave.open(str(path), "wb") as file:
+        file.setparams((samples.shape[1] if samples.ndim == 2 else 1, 2, rate, 0, "NONE", ""))
+        file.writeframes((samples * 2**15).round().astype("<i2").tobytes())
+    return path
+
+
+def write_silent_film(path):
+    with av.open(path, "w", format="avi") as container:
+        stream = container.add_stream("mpeg4", rate=1, width=16, height=16)
+        container.mux(stream.encode(av.VideoFrame(16, 16, "yuv420p")) + stream.encode(None))
+
+
+def tone(rate):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(16_000, 1), (8000, 1), (44_100, 2), (48_000, 9)])
+def test_files_are_resampled_and_mixed(tmp_path, rate, channels):
+    samples = np.zeros((rate, channels))
+    samples[:, -1] = tone(rate)
+    found = sources.read_file(write_wav(tmp_path / "a tone, é.wav", samples, rate), 16_000)
+    assert found.shape == (16_000,)
+    # The resampling filter rings where the tone starts and stops.
+    np.testing.assert_allclose(found[50:-50], tone(16_000)[50:-50] / channels, atol=1e-4)
+
+
+def test_files_and_arrays_keep_their_order(tiny, tmp_path):
+    pcm = (3000 * torch.randn(5000)).short().numpy()
+    path, silence = write_wav(tmp_path / "a.wav", pcm / 2**15), write_wav(tmp_path / "b.wav", np.zeros(0))
+    transcriber = wk.Transcriber.from_pretrained(tiny, "cpu")
+    whole, part = (transcript.text for transcript in transcriber([pcm, pcm[:2000]]))
+    found = transcriber([path, pcm[:2000], silence, str(path)])
+    assert [transcript.text for transcript in found] == [whole, part, "", whole]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda path: None, "No such file"),
+        (lambda path: path.mkdir(), "Is a directory"),
+        (lambda path: path.touch(), "the file is empty"),
+        (lambda path: path.write_text("This is not audio.\n" * 50), "cannot be decoded as audio"),
+        (write_silent_film, "the file has no audio stream"),
+        (lambda path: write_wav(path, np.zeros(17_000)), "longer than the limit"),
+    ],
+    ids=["missing", "folder", "empty", "text", "film", "long"],
+)
+def test_a_bad_file_is_named(tiny, tmp_path, monkeypatch, make, cause):
+    monkeypatch.setattr(sources, "MAX_SECONDS", 1)
+    make(tmp_path / "bad.wav")
+    with pytest.raises(AudioError, match=rf"bad\.wav: {cause}"):
+        wk.Transcriber.from_pretrained(tiny, "cpu")(tmp_path / "bad.wav")
+
+
+def test_a_path_is_never_a_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_wav(tmp_path / "file:a.wav", tone(16_000))
+    assert len(sources.read_file("file:a.wav", 16_000)) == 16_000
+
+    write_wav(tmp_path / "b.wav", tone(16_000))
+    (tmp_path / "list.ffconcat").write_text("ffconcat version 1.0\nfile b.wav\n")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
+        (tmp_path / "list.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n")
+        for path in ("list.ffconcat", "list.m3u8", url):
+            assert isinstance(sources.load(path, 0, 16_000), AudioError)
+        assert not select.select([server], [], [], 0)[0], "something connected"
+
+
+def test_the_command_prints_one_text_or_a_table(tiny, tmp_path, capsys):
+    path = str(write_wav(tmp_path / "a b.wav", tone(16_000)))
+    sample, text = (transcript.text for transcript in wk.Transcriber.from_pretrained(tiny, "cpu")([SAMPLE, path]))
+    capsys.readouterr()
+    options = ["transcribe", "--model", tiny, "--device", "cpu"]
+    assert cli.main([*options, path]) == 0
+    assert capsys.readouterr() == (f"{text}\n", "")
+    assert cli.main([*options, str(SAMPLE), "missing.wav", path]) == 1
+    complaint = "w2v2-kernels: missing.wav: No such file or directory\n"
+    assert capsys.readouterr() == (f"{SAMPLE}\t{sample}\n{path}\t{text}\n", complaint)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_command_transcribes_the_sample_quietly(dtype):
+    command = [sys.executable, "-m", "w2v2_kernels", "transcribe", SAMPLE, "--dtype", dtype]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == f"{SAMPLE_TEXT}\n"
+    assert "masked_spec_embed" not in done.stderr
+
+
+@pytest.mark.slow
+def test_every_format_transcribes(data, base):
+    folder = data / "formats"
+    assert {path.name for path in folder.iterdir() if path.suffix != ".txt"} == set(FORMATS)
+    for (name, said), transcript in zip(FORMATS.items(), base([folder / name for name in FORMATS]), strict=True):
+        said = (folder / said).read_text() if said.endswith(".txt") else said
+        likeness = difflib.SequenceMatcher(None, said.strip().lower(), transcript.text.lower(), autojunk=False).ratio()
+        # The model is English, and spells Spanish by ear.
+        assert likeness > (0.5 if "-es-" in name else 0.8), (name, transcript)
+
+
+@pytest.mark.slow
+def test_real_speech_gives_stocks_text(data, base):
+    with open(data / "speech" / "stock-greedy.tsv") as file:
+        expected = {row["file"]: row["text"] for row in csv.DictReader(file, delimiter="\t")}
+    assert len(expected) == 96
+    found = base([data / "speech" / name for name in expected])
+    assert {name: transcript.text for name, transcript in zip(expected, found, strict=True)} == expected

@@ -1,0 +1,79 @@
+"""Loading a checkpoint, and refusing one that would give random text."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, Wav2Vec2FeatureExtractor, Wav2Vec2Processor
+from transformers.utils import logging
+
+Name = str | os.PathLike[str]
+
+
+def placement(device: torch.device | str | None, dtype: torch.dtype | str | None) -> tuple[torch.device, torch.dtype]:
+    """By default, float16 on a GPU if there is one, and float32 on the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"cannot use device {device}: {str(error).splitlines()[0]}") from error
+    if dtype is None:
+        return device, torch.float16 if device.type == "cuda" else torch.float32
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise ValueError(f"dtype must be a floating-point type, not {dtype}")
+    return device, found
+
+
+def load_config(name: Name, **hub: Any) -> Any:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+    if config.model_type != "wav2vec2":
+        raise ValueError(f"{name} is a {config.model_type} model, not Wav2Vec2")
+    return config
+
+
+def load_model(cls: Any, name: Name, config: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+    """A stock model in eval mode, all of whose weights come from the checkpoint."""
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        with _errors_only():
+            # With kernels on, transformers fetches a GELU from the Hub for a model on a GPU, and fails offline.
+            model, report = cls.from_pretrained(name, config=config, dtype=dtype, use_kernels=False, **options)
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {name} are damaged: {error}") from error
+    if misfits := sorted(key for key, *_ in report["mismatched_keys"]):
+        raise ValueError(f"the weights of {name} do not fit its config, {misfits[0]} for one")
+    # Only training reads this one, and many checkpoints leave it out.
+    if missing := sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")):
+        if all(key.startswith("lm_head.") for key in missing):
+            raise ValueError(f"{name} has no CTC head: it is not fine-tuned for speech recognition")
+        raise ValueError(f"{name} lacks {len(missing)} of the weights of {cls.__name__}, such as {missing[0]}")
+    return model.to(device)
+
+
+def load_processor(name: Name, target_lang: str | None, **hub: Any) -> Any:
+    """By parts, because for a checkpoint with a language model `AutoProcessor` needs pyctcdecode."""
+    language = {"target_lang": target_lang} if target_lang else {}
+    feature_extractor = Wav2Vec2FeatureExtractor.from_pretrained(name, **hub)
+    try:
+        # A phoneme tokenizer needs phonemizer only to encode.
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, do_phonemize=False, **language, **hub)
+    except TypeError as error:
+        # This is how transformers fails to open a vocabulary that it did not find.
+        raise ValueError(f"{name} has no usable tokenizer: is its vocab.json missing?") from error
+    return Wav2Vec2Processor(feature_extractor, tokenizer)
+
+
+@contextmanager
+def _errors_only() -> Iterator[None]:
+    """Hold back transformers' report on the weights, which `load_model` reads itself."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,127 @@
+"""`Transcriber`: load, batch, run the model, decode."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Wav2Vec2ForCTC
+
+from ..ctc import CTCDecoder, Transcript
+from ..integrations.packed_ctc import packed_logits
+from ..integrations.stages import conv_geometry
+from ..ops import NonFiniteLogits
+from . import batching, checkpoints
+from .sources import AudioError, Clip, Source, load
+
+CPU_BATCH_FRAMES = 2048
+GPU_BATCH_FRAMES = 32768
+
+
+class Transcriber:
+    """Audio files and arrays in, transcripts out. Each clip gets the text that it would get alone.
+
+    Args:
+        model: A `Wav2Vec2ForCTC`, on its device and in its dtype. It is put in eval mode, and need not be swapped.
+        processor: Its processor, which has a `feature_extractor` and a `tokenizer`.
+        batch_frames: How many of the encoder's frames, usually 50 a second, go through the model together. This sets
+            the memory in use. A longer clip goes alone.
+    """
+
+    def __init__(self, model: Any, processor: Any, *, batch_frames: int | None = None) -> None:
+        if not isinstance(model, Wav2Vec2ForCTC):
+            raise TypeError(f"the model must be a Wav2Vec2ForCTC, not a {type(model).__name__}")
+        if batch_frames is not None and batch_frames < 1:
+            raise ValueError(f"batch_frames must be positive, not {batch_frames}")
+        self.model = model.eval() if model.training else model
+        self.batch_frames = batch_frames or (GPU_BATCH_FRAMES if model.device.type == "cuda" else CPU_BATCH_FRAMES)
+        self.sampling_rate: int = processor.feature_extractor.sampling_rate
+        self._normalize = processor.feature_extractor.do_normalize
+        self._hop = math.prod(conv_geometry(model.wav2vec2)[1])
+        config = model.config
+        pooling = config.adapter_stride**config.num_adapter_layers if config.add_adapter else 1
+        frame_seconds = self._hop * pooling / self.sampling_rate
+        self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, frame_seconds=frame_seconds)
+        self.decoder.vocabulary.check(config.vocab_size)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: checkpoints.Name,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | str | None = None,
+        *,
+        target_lang: str | None = None,
+        batch_frames: int | None = None,
+        **hub: Any,
+    ) -> Self:
+        """Load a checkpoint from the Hugging Face Hub or a folder.
+
+        Args:
+            device: By default, the GPU if there is one.
+            dtype: By default, float16 on a GPU and float32 on the CPU.
+            target_lang: The language of an MMS checkpoint, such as "fra".
+            hub: For transformers: `revision`, `cache_dir`, `token`, `local_files_only`.
+        """
+        where = checkpoints.placement(device, dtype)
+        config = checkpoints.load_config(name_or_folder, **hub)
+        model = checkpoints.load_model(Wav2Vec2ForCTC, name_or_folder, config, *where, **hub)
+        if target_lang:
+            model.load_adapter(target_lang, **hub)
+        return cls(model, checkpoints.load_processor(name_or_folder, target_lang, **hub), batch_frames=batch_frames)
+
+    @overload
+    def __call__(self, audio: Source) -> Transcript: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, audio: Iterable[Source]) -> list[Transcript]: ...
+    def __call__(self, audio: Source | Iterable[Source]) -> Transcript | list[Transcript]:
+        """The transcript of one path or array, or those of many, in order. Arrays are mono, at `sampling_rate`.
+
+        Raises:
+            AudioError: For the first input that cannot be transcribed.
+        """
+        if isinstance(audio, str | os.PathLike | np.ndarray | Tensor):
+            return self([audio])[0]
+        transcripts = []
+        for result in self.each(audio):
+            if isinstance(result, AudioError):
+                raise result
+            transcripts.append(result)
+        return transcripts
+
+    def each(self, sources: Iterable[Source]) -> Iterator[Transcript | AudioError]:
+        """In order and a batch at a time, each input's transcript or the reason why it has none."""
+        loaded = (load(source, index, self.sampling_rate) for index, source in enumerate(sources))
+        for batch in batching.batches(loaded, self._frames, self.batch_frames):
+            results = iter(self._transcribe([item for item in batch if isinstance(item, Clip)]))
+            yield from (next(results) if isinstance(item, Clip) else item for item in batch)
+
+    def _frames(self, item: Clip | AudioError) -> int:
+        """Never zero, so that every batch ends."""
+        return 1 + (len(item.samples) // self._hop if isinstance(item, Clip) else 0)
+
+    @torch.inference_mode()
+    def _transcribe(self, clips: list[Clip]) -> Iterable[Transcript | AudioError]:
+        if not clips:
+            return []
+        audio = batching.pack([clip.samples for clip in clips], self.model.device)
+        if self._normalize:
+            batching.normalize_(audio)
+        logits, layout = packed_logits(self.model, audio)
+        try:
+            return self.decoder.greedy(logits, layout)
+        except NonFiniteLogits:
+            # NaN stays within its clip all the way here, so sound audio need never be searched for it.
+            return [self._decode_alone(*pair) for pair in zip(clips, layout.split(logits), strict=True)]
+
+    def _decode_alone(self, clip: Clip, logits: Tensor) -> Transcript | AudioError:
+        try:
+            return self.decoder.greedy(logits[None])[0]
+        except NonFiniteLogits:
+            if not clip.samples.isfinite().all():
+                return AudioError(f"{clip.name}: the audio holds NaN or infinity")
+            advice = "; try bfloat16 or float32" if logits.dtype == torch.float16 else ""
+            return AudioError(f"{clip.name}: the model gave NaN or infinity{advice}")
