@@ -1,9 +1,22 @@
 """The models and batches that are timed."""
 
+import copy
+import functools
+
 import torch
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
 RATE = 16_000
+CHECKPOINT = "facebook/wav2vec2-base-960h"
+SECONDS = {
+    "equal": [10] * 32,
+    # The lengths of 32 LibriSpeech utterances. A third of their rectangle is audio.
+    "mixed": [
+        2.925, 9.505, 2.85, 23.335, 10.85, 4.705, 25.49, 7.83, 1.695, 2.92, 12.44, 2.23, 29.14, 4.165, 3.03, 7.51,
+        28.41, 18.125, 2.755, 4.135, 8.37, 6.015, 3.03, 18.13, 2.47, 9.45, 4.04, 13.67, 2.115, 10.22, 3.765, 9.02,
+    ],
+    "single": [5],
+}  # fmt: skip
 
 _XLSR = {"feat_extract_norm": "layer", "conv_bias": True, "do_stable_layer_norm": True, "num_attention_heads": 16}
 MODELS = {
@@ -19,3 +32,48 @@ def meta_model(name):
     """One layer of a full-size model, with no storage."""
     with torch.device("meta"):
         return Wav2Vec2ForCTC(Wav2Vec2Config(**MODELS[name] | {"num_hidden_layers": 1})).to("meta").eval()
+
+
+@functools.lru_cache(maxsize=1)
+def stock_model(name, dtype, device):
+    """SDPA, as users load it. On a GPU the weights are seeded and random; a CPU runs the real base checkpoint."""
+    if device == "cpu":
+        return Wav2Vec2ForCTC.from_pretrained(CHECKPOINT, use_kernels=False, dtype=dtype).requires_grad_(False)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return Wav2Vec2ForCTC(Wav2Vec2Config(**MODELS[name])).to(device, dtype).eval().requires_grad_(False)
+
+
+def twin(module):
+    """A copy that shares the weights."""
+    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+
+
+def samples(batch):
+    return [round(seconds * RATE) for seconds in SECONDS[batch]]
+
+
+def frames(batch):
+    return [(length - 80) // 320 for length in samples(batch)]
+
+
+def audio(lengths, dtype, device):
+    """Zero-padded noise, and its mask if there is padding."""
+    mask = torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+    rows = torch.randn(mask.shape, device=device).mul_(mask).to(dtype)
+    return rows, None if min(lengths) == max(lengths) else mask.long()
+
+
+def count_flop(config, lengths):
+    """Multiplications and additions of the products and convolutions, on real frames only."""
+    total, width = 0, config.hidden_size
+    for length in lengths:
+        inputs = 1
+        for outputs, taps, stride in zip(config.conv_dim, config.conv_kernel, config.conv_stride, strict=True):
+            length = (length - taps) // stride + 1
+            total += length * outputs * taps * inputs
+            inputs = outputs
+        positions = config.num_conv_pos_embeddings * width // config.num_conv_pos_embedding_groups
+        layer = 4 * width + 2 * config.intermediate_size + 2 * length
+        total += length * width * (inputs + positions + config.num_hidden_layers * layer + config.vocab_size)
+    return 2 * total

@@ -58,17 +58,18 @@ class Layout:
             raise ValueError(f"{used.clips} clips with {used.frames} frames do not fit {capacity}")
         self._exact = capacity is None
 
-        table = starts + [used.frames] * (self.clips - used.clips)
+        tiles: list[int] = []
         # Long clips come first, so that the short tiles fill the end of a launch.
         for clip in sorted(range(used.clips), key=self.keys.__getitem__, reverse=True):
             start, end = starts[clip : clip + 2]
             for row in range(start, end, QUERY_TILE):
-                table += row, end, start, self.keys[clip]
+                tiles += row, end, start, self.keys[clip]
         if capacity is not None:
-            table += [0] * (self.clips + 1 + 4 * (self.frames // QUERY_TILE + self.clips) - len(table))
-        self.table = _upload(table, np.int32, device)
-        self.offsets = self.table[: self.clips + 1]
-        self.tiles = self.table[self.clips + 1 :].view(-1, 4)
+            tiles += [0] * (4 * (self.frames // QUERY_TILE + self.clips) - len(tiles))
+        # With the tiles first both parts start on 16 bytes, whatever the clips, and Triton compiles one variant.
+        self.table = _upload(tiles + starts + [used.frames] * (self.clips - used.clips), np.int32, device)
+        self.tiles = self.table[: len(tiles)].view(-1, 4)
+        self.offsets = self.table[len(tiles) :]
 
     @classmethod
     def of_rows(cls, rows: Tensor, lengths: Lengths | None = None) -> Self:

@@ -5,6 +5,7 @@ import copy
 import torch
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
+import w2v2_kernels as wk
 from w2v2_kernels.parity import compare
 
 KINDS = {
@@ -39,7 +40,7 @@ def perturb(module):
         for name, parameter in module.named_parameters():
             if parameter.dim() == 1 or "original0" in name:
                 parameter += 0.2 * torch.randn_like(parameter)
-            elif name.endswith(("_proj.weight", "_dense.weight")):
+            elif name.endswith(("_proj.weight", "_dense.weight", "projection.weight", "lm_head.weight")):
                 parameter.normal_(std=parameter.shape[1] ** -0.5)
     return module
 
@@ -77,11 +78,59 @@ def both_precisions(stock, run, dtype=torch.float32, device="cpu"):
         return run(rounded, dtype, device), run(rounded.double(), torch.float64, device)
 
 
-def assert_as_alone(rows, stock, clips, pick=lambda output: output[0], dtype=torch.float32):
+def assert_as_alone(rows, stock, clips, pick=lambda output: output[0], dtype=torch.float32, **kwargs):
     """Each of `rows` starts with what `stock` gives for its clip alone."""
 
     def alone(model, precision, device):
-        return [pick(model(clip.to(device, dtype).to(precision)[None]))[0] for clip in clips]
+        return [pick(model(clip.to(device, dtype).to(precision)[None], **kwargs))[0] for clip in clips]
 
     same, exact = both_precisions(stock, alone, dtype, rows[0].device)
     assert_parity([row[: len(clip)] for row, clip in zip(rows, exact, strict=True)], same, exact, dtype)
+
+
+def assert_op(found, reference, *operands, dtype):
+    """`found` against `reference(*operands)`, a stock computation, in the operands' `dtype` and in float64."""
+
+    def exact(operand):
+        if isinstance(operand, list | tuple):
+            return [exact(item) for item in operand]
+        return operand.double() if isinstance(operand, torch.Tensor) else operand
+
+    assert_parity(found, reference(*operands), reference(*exact(operands)), dtype)
+
+
+def swapped(stock, route, dtype=torch.float32, **options):
+    route.require(dtype)
+    return wk.apply(copy.deepcopy(stock).to(route.device, dtype), **options)
+
+
+def call(model, clips, width=None, fill=torch.nan, **kwargs):
+    """The model's output on a masked batch of `clips`, without gradients."""
+    rows, mask = pad(clips, width, fill)
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), "cpu")
+    with torch.no_grad():
+        return model(rows.to(device), attention_mask=mask.to(device), **kwargs)
+
+
+def assert_as_batched(rows, stock, clips):
+    """`rows` is what `stock` gives for the masked, zero-padded batch, in its padding too."""
+    batch, mask = pad(clips, fill=0.0)
+    assert_parity(
+        rows, *both_precisions(stock, lambda m, to, at: m(batch.to(at, to), mask.to(at))[0], device=rows.device)
+    )
+
+
+def backends(model):
+    return {part.name: part.backend for part in wk.explain(model)}
+
+
+def device_map(route, offloaded):
+    """For a tiny CTC model: "auto", or everything on the route's device but one block, which is on disk."""
+    blocks = ["masked_spec_embed", "feature_extractor", "feature_projection"]
+    blocks += [f"encoder.{name}" for name in ("pos_conv_embed", "layer_norm", "dropout", "layers.0", "layers.1")]
+    names = ["dropout", "lm_head", *(f"wav2vec2.{block}" for block in blocks)]
+    return (
+        dict.fromkeys(names, route.device.index if route.triton else "cpu") | {offloaded: "disk"}
+        if offloaded
+        else "auto"
+    )

@@ -39,6 +39,10 @@ class Route:
         """Choose launch settings as on another GPU."""
         self._patch.setattr(backend, "probe", lambda device: backend.Gpu(0, capability, multiprocessors))
 
+    def randn(self, *shape, dtype=torch.float32, scale=1.0):
+        self.require(dtype)
+        return (scale * torch.randn(shape)).to(self.device, dtype)
+
     def require(self, dtype):
         if self.interpreted and dtype == torch.bfloat16:
             pytest.skip("Triton's interpreter has no bfloat16 arithmetic")

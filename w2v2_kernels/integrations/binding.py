@@ -15,14 +15,14 @@ _OURS: set[Callable] = set()
 
 def stand_in(cls: type[nn.Module], ours: Callable, *, whole: bool) -> Callable:
     """A `forward` for instances of `cls` that runs `ours`. It has the stock signature, which `Trainer` reads."""
-    # Lengths are Python values here, which a compiler or a tracer would turn into constants.
-    eager = torch.compiler.disable(ours)
 
+    # Lengths are Python values here, which a compiler or a tracer would turn into constants.
+    @torch.compiler.disable
     @wraps(cls.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if (whole and not Options.of(self).whole) or torch.jit.is_tracing() or torch.compiler.is_exporting():
             return cls.forward(self, *args, **kwargs)
-        return eager(self, *args, **kwargs)
+        return ours(self, *args, **kwargs)
 
     _OURS.add(forward)
     return forward

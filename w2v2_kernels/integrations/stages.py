@@ -4,6 +4,7 @@ A stage that `routes` keeps off the packed route is unpacked, called as the stoc
 Hooks then see stock's shapes, and each clip still gets the result that it would get alone.
 """
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -89,11 +90,12 @@ def _encode_audio(model: Any, audio: Audio, samples: int, frames: Frames) -> Fra
         return frames.holding(packed.requires_grad_() if module.training and module._requires_grad else packed)
 
     dtype = next(module.parameters()).dtype
-    if routes.is_checkpointed(module) and model.config.feat_extract_norm == "group" and min(audio.lengths) < samples:
+    sees_padding = model.config.feat_extract_norm == "group" and min(audio.lengths) < samples
+    if sees_padding and routes.is_checkpointed(module):
         # The backward pass would run the first layer again outside `Unpadded`.
         clips = [(audio.clip(index), length) for index, length in enumerate(frames.layout.lengths) if length]
         return frames.holding(torch.cat([module(clip[None].to(dtype))[0, :, :length].T for clip, length in clips]))
-    with Unpadded(samples, audio.lengths):
+    with Unpadded(samples, audio.lengths) if sees_padding else nullcontext():
         rows = module(audio.to_rows(samples).to(dtype))
     return frames.from_rows(rows.mT)
 

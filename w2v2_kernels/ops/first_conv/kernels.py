@@ -42,9 +42,9 @@ def fold_group_norm(gpu: Gpu, audio: Audio, weight: Tensor, stride: int, norm: N
     )  # fmt: skip
     scale, shift = weight.new_empty(2, clips, channels, dtype=torch.float32)
     _fold(
-        gpu, (clips, cdiv(channels, 64)), moments=moments, weight=weight, gain=norm.weight.contiguous(),
+        gpu, (clips, cdiv(channels, 32)), moments=moments, weight=weight, gain=norm.weight.contiguous(),
         offset=norm.bias.contiguous(), scale=scale, shift=shift, eps=norm.eps,
-        CHANNELS=channels, TAPS=taps, WIDTH=width, SPLITS=SPLITS, BLOCK=64, num_warps=4, num_stages=1,
+        CHANNELS=channels, TAPS=taps, WIDTH=width, SPLITS=SPLITS, BLOCK=32, num_warps=4, num_stages=1,
     )  # fmt: skip
     return ClipAffine(scale, shift)
 
@@ -141,7 +141,7 @@ def _fold(
     clip = tl.program_id(0)
     tap = tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH, WIDTH), tl.float64)
-    for split in tl.static_range(SPLITS):
+    for split in tl.range(SPLITS, loop_unroll_factor=4):
         total += tl.load(moments + ((clip * SPLITS + split) * WIDTH + tap[:, None]) * WIDTH + tap[None, :])
     sums = tl.sum(tl.where(tap[:, None] == TAPS, total, 0.0), 0)
     count = tl.maximum(tl.sum(tl.where(tap == TAPS, sums, 0.0)), 1.0)

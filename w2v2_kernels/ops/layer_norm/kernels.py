@@ -68,7 +68,7 @@ def _layer_norm(
     if total is not None:
         tl.store(total + at, values, inside)
 
-    values = tl.where(real, values - tl.sum(values, 1, keep_dims=True) * (1 / CHANNELS), 0.0)
+    values = tl.where(real, values - tl.div_rn(tl.sum(values, 1, keep_dims=True), 1.0 * CHANNELS), 0.0)
     variance = tl.sum(values * values, 1, keep_dims=True) * (1 / CHANNELS)
     values = values * tl.rsqrt(variance + eps) * scale + shift
     if GELU:

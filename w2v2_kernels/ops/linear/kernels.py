@@ -78,6 +78,10 @@ def product(
         return cdiv(rows, settings.BLOCK_M) * cdiv(n, settings.BLOCK_N)
 
     settings = large if 2 * parts * count(large) >= gpu.multiprocessors else small
+    if (variant := (gpu, x.dtype, x.stride(0), k, n, parts, biases[0] is None, gelu, precision, large)) not in _warm:
+        # An empty launch compiles the other size class now, so that no later batch has to wait for it.
+        launch(small if settings is large else large, 0)
+        _warm.add(variant)
     launch(settings, count(settings))
     return out
 
