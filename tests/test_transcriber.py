@@ -63,8 +63,8 @@ def test_normalising_is_as_in_transformers(native):
 def test_int16_scale_does_not_overflow_half_precision(transcriber):
     transcriber.model.half()
     (clip,) = noise(4000)
-    loud, quiet = texts(transcriber([clip * 2**15, clip]))
-    assert loud == quiet != ""
+    # Both are far above the floor on the variance, so they normalise to the same bits.
+    assert transcriber(clip * 2**15).text == transcriber(clip * 2**8).text != ""
 
 
 def test_arrays_in_every_form(transcriber):

@@ -12,6 +12,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from transformers import AutoProcessor
 
 import w2v2_kernels as wk
 from w2v2_kernels import cli
@@ -19,7 +20,7 @@ from w2v2_kernels.check import SAMPLE
 from w2v2_kernels.transcribe import AudioError, sources
 
 from .conftest import CHECKPOINT
-from .support.checkpoints import SAMPLE_TEXT, save, talkative_model
+from .support.checkpoints import SAMPLE_TEXT, save, stock_text, talkative_model
 
 FORMATS = {
     "common_voice_en_651325.mp3": "every purchase is a vote",
@@ -141,11 +142,17 @@ def test_the_command_transcribes_the_sample_quietly(dtype):
 def test_every_format_transcribes(data, base):
     folder = data / "formats"
     assert {path.name for path in folder.iterdir() if path.suffix != ".txt"} == set(FORMATS)
-    for (name, said), transcript in zip(FORMATS.items(), base([folder / name for name in FORMATS]), strict=True):
-        said = (folder / said).read_text() if said.endswith(".txt") else said
-        likeness = difflib.SequenceMatcher(None, said.strip().lower(), transcript.text.lower(), autojunk=False).ratio()
-        # The model is English, and spells Spanish by ear.
-        assert likeness > (0.5 if "-es-" in name else 0.8), (name, transcript)
+    processor = AutoProcessor.from_pretrained(CHECKPOINT)
+    said = {name: (folder / text).read_text() if text.endswith(".txt") else text for name, text in FORMATS.items()}
+    for name, transcript in zip(FORMATS, base([folder / name for name in FORMATS]), strict=True):
+        assert transcript.text == stock_text(base.model, processor, sources.read_file(folder / name, 16_000))
+        likeness = {
+            text: difflib.SequenceMatcher(None, text.lower(), transcript.text.lower(), autojunk=False).ratio()
+            for text in said.values()
+        }
+        assert max(likeness, key=likeness.get) == said[name], (name, transcript)
+        # The model is English. It spells Spanish by ear, well enough only to tell which sentence it heard.
+        assert "-es-" in name or likeness[said[name]] > 0.8, (name, transcript)
 
 
 @pytest.mark.slow
