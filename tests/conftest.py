@@ -12,8 +12,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from .support import routes  # noqa: E402
 
-CHECKPOINT = "facebook/wav2vec2-base-960h"
-
 
 def pytest_collection_modifyitems(items):
     for item in items:

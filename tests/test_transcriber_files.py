@@ -15,11 +15,11 @@ import torch
 from transformers import AutoProcessor
 
 import w2v2_kernels as wk
+from bench.workloads import CHECKPOINT
 from w2v2_kernels import cli
 from w2v2_kernels.check import SAMPLE
 from w2v2_kernels.transcribe import AudioError, sources
 
-from .conftest import CHECKPOINT
 from .support.checkpoints import SAMPLE_TEXT, save, stock_text, talkative_model
 
 FORMATS = {

@@ -21,6 +21,8 @@ from bench.workloads import meta_model
 from w2v2_kernels.ops import backend
 from w2v2_kernels.ops.launch import Kernel
 
+from .greedy_launches import launch_greedy_kernels
+
 MULTIPROCESSORS = {80: 108, 86: 84, 90: 132}
 
 
@@ -80,15 +82,18 @@ def describe(binary, settings):
 
 def launch_everything(dtype, models):
     from w2v2_kernels.integrations.packed_ctc import packed_logits
+    from w2v2_kernels.ops.mask_lengths.kernels import scan
 
     # With a float32 model, the TF32 switches are part of the launch.
     for tf32 in (False, True)[: 1 + (dtype == torch.float32)]:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
         for name in models:
-            model = meta_model(name).to(dtype)
-            for lengths in ([80_000], [160_000] * 32):
-                audio = wk.Audio.from_packed(torch.empty(sum(lengths), dtype=dtype, device="meta"), lengths)
-                packed_logits(model, audio)
+            # One batch is enough: a product compiles its small and its large tiles together.
+            audio = wk.Audio.from_rows(torch.empty(32, 160_000, dtype=dtype, device="meta"))
+            packed_logits(meta_model(name).to(dtype), audio)
+    for kind in (torch.bool, torch.int32, torch.int64, dtype):
+        scan(backend.probe(None), torch.empty(32, 160_000, dtype=kind, device="meta"))
+    launch_greedy_kernels(dtype)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Everything that knows transformers."""
 
-from .explain import explain
 from .registry import register
+from .report import explain
 from .swap import apply, revert
 
 __all__ = ["apply", "explain", "register", "revert"]

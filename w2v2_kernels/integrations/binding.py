@@ -1,4 +1,4 @@
-"""Setting a module instance's `forward`, the way the `kernels` library does. Classes and parameters stay as they are."""
+"""Setting a module instance's `forward`, as the `kernels` library does. Classes and parameters stay as they are."""
 
 from collections.abc import Callable
 from functools import wraps

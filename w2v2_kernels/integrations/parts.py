@@ -1,4 +1,4 @@
-"""The `forward` of each module that can be swapped by itself. These see padded rows, and give stock's batched result."""
+"""The `forward` of each module that can be swapped alone. These see padded rows, and give stock's batched result."""
 
 from typing import Any
 

@@ -11,20 +11,22 @@ from ..nn.fusing import FUSED, obstacle
 
 ATTENTIONS = "output_attentions needs the whole matrix of scores"
 
-_STOCK = FUSED | {
-    name: tuple(cls.forward for cls in classes)
-    for name, *classes in (
-        ("feature_extractor", stock.Wav2Vec2FeatureEncoder),
-        ("conv_layers", stock.Wav2Vec2GroupNormConvLayer, stock.Wav2Vec2LayerNormConvLayer, stock.Wav2Vec2NoLayerNormConvLayer),
-        ("feature_projection", stock.Wav2Vec2FeatureProjection),
-        ("encoder", stock.Wav2Vec2Encoder, stock.Wav2Vec2EncoderStableLayerNorm),
-        ("pos_conv_embed", stock.Wav2Vec2PositionalConvEmbedding),
-        ("layers", stock.Wav2Vec2EncoderLayer, stock.Wav2Vec2EncoderLayerStableLayerNorm),
-        ("attention", stock.Wav2Vec2Attention),
-        ("feed_forward", stock.Wav2Vec2FeedForward),
-        ("adapter_layer", stock.Wav2Vec2AttnAdapterLayer),
-    )
-}  # fmt: skip
+_CLASSES = {
+    "feature_extractor": [stock.Wav2Vec2FeatureEncoder],
+    "conv_layers": [
+        stock.Wav2Vec2GroupNormConvLayer,
+        stock.Wav2Vec2LayerNormConvLayer,
+        stock.Wav2Vec2NoLayerNormConvLayer,
+    ],
+    "feature_projection": [stock.Wav2Vec2FeatureProjection],
+    "encoder": [stock.Wav2Vec2Encoder, stock.Wav2Vec2EncoderStableLayerNorm],
+    "pos_conv_embed": [stock.Wav2Vec2PositionalConvEmbedding],
+    "layers": [stock.Wav2Vec2EncoderLayer, stock.Wav2Vec2EncoderLayerStableLayerNorm],
+    "attention": [stock.Wav2Vec2Attention],
+    "feed_forward": [stock.Wav2Vec2FeedForward],
+    "adapter_layer": [stock.Wav2Vec2AttnAdapterLayer],
+}
+_STOCK = FUSED | {name: tuple(cls.forward for cls in classes) for name, classes in _CLASSES.items()}
 
 
 def feature_encoder(model: Any) -> str | None:

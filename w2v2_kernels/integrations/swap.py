@@ -1,7 +1,7 @@
 """`apply` and `revert`: swapping one model's modules, in place."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
@@ -81,7 +81,7 @@ def revert(model: Model) -> Model:
     return model
 
 
-def base_models(model: nn.Module) -> list[nn.Module]:
+def base_models(model: nn.Module) -> list[Any]:
     """Every `Wav2Vec2Model` in `model`, which must hold one."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     if found := [module for module in modules if isinstance(module, stock.Wav2Vec2Model)]:

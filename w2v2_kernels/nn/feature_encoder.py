@@ -13,8 +13,8 @@ from . import config as configs
 from .fusing import is_gelu, obstacle
 from .unpadded import Unpadded
 
-CPU_SLAB = 128
-"""Frames that go through all layers together on a CPU, few enough to stay in cache."""
+CPU_SLAB = 240
+"""Frames that go through all layers together on a CPU, few enough to stay in cache and be allocated from the heap."""
 
 MAX_SAMPLES = 2**30
 """Per clip, 18 hours at 16 kHz. Positions within a clip are 32-bit."""
@@ -54,7 +54,7 @@ def encode_audio(layers: Any, audio: Audio, layout: Layout) -> Tensor:
     if layout.frames == 0:
         return weight.new_zeros(0, convs[-1].out_channels, dtype=dtype)
     if isinstance(norm, nn.GroupNorm):
-        norm = ops.fold_group_norm(audio, weight, stride, norm)
+        norm = ops.fold_group_norm(audio, weight, stride, first.layer_norm)
     weights = [_taps_first(conv.weight, dtype) for conv in convs[1:]]
 
     # In rows of the first layer's output: the step from one frame to the next, and all that one frame sees.

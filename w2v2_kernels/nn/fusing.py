@@ -23,7 +23,7 @@ _RANDOM = frozenset({"encoder", "layers", "attention", "dropout", "intermediate_
 
 
 def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str | None:
-    """Why these modules, or some below them, have to be called on padded rows as usual. None if nothing is in the way."""
+    """Why these modules, or some below them, have to be called as usual. None if nothing is in the way."""
     for name, module in children.items():
         if module is None or name == skip:
             continue

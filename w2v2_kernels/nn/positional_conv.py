@@ -29,9 +29,9 @@ def embed_rows(module: Any, rows: Tensor, lengths: Lengths | None = None) -> Ten
 
 def _weight_and_magnitude(conv: Any) -> tuple[Tensor, Tensor | None]:
     """Weight norm's v and g, for the kernel to combine. Any other parametrisation is left to compute itself."""
-    steps = getattr(conv._modules.get("parametrizations"), "weight", ())
+    steps: Any = getattr(conv._modules.get("parametrizations"), "weight", ())
     if len(steps) == 1 and type(steps[0]) is _WeightNorm and steps[0].dim == 2:
-        return steps.original1, steps.original0  # type: ignore[union-attr]
+        return steps.original1, steps.original0
     return conv.weight, None
 
 

@@ -1,4 +1,4 @@
-"""Calling convolutional modules on padded rows, as their hooks expect, while each clip gets the result it would alone."""
+"""Calling convolutional modules on padded rows, as hooks expect, while each clip gets its result alone."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -28,7 +28,6 @@ class Tiles(NamedTuple):
     BLOCK_N: int
     num_warps: int
     num_stages: int
-    MODE: int = 0
 
 
 @functools.cache
@@ -71,7 +70,6 @@ def _attention(
     TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> None:
     PER_TILE: tl.constexpr = TILE // BLOCK_M
     program = tl.program_id(0)
@@ -101,9 +99,7 @@ def _attention(
         if TAIL:
             k_tail = _load(key, left, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
             scores = tl.dot(q_tail, k_tail.T, scores, input_precision=PRECISION)
-        if MODE == 1:
-            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < left, scores, -float("inf"))
-        elif left < BLOCK_N:
+        if left < BLOCK_N:
             scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < left, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -137,7 +133,7 @@ def _block(
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Offsets of `ROWS` frames by `WIDTH` channels from `FIRST`, and which are among the first `rows` and in the head."""
+    """Offsets of `ROWS` frames by `WIDTH` channels from `FIRST`, and which of them exist."""
     down, across = tl.arange(0, ROWS)[:, None], FIRST + tl.arange(0, WIDTH)[None, :]
     inside = down < rows
     if FIRST + WIDTH > HEAD:

@@ -23,7 +23,7 @@ class Norm(NamedTuple):
 def layer_norm(
     x: Tensor, norm: Norm, residual: Tensor | None = None, *, gelu: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """`norm(x + residual)` for `[frames, channels]`, then GELU if asked. `dtype` is the result's, by default PyTorch's."""
+    """`norm(x + residual)` for `[frames, channels]`, then GELU if asked. `dtype` is the result's."""
     return _run(x, norm, residual, gelu, dtype, keep_sum=False)[1]
 
 

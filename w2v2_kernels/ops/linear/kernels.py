@@ -12,7 +12,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,9 +30,12 @@ class Tiles(NamedTuple):
     num_stages: int
     TMA: bool = False
     SPLIT: int = 1
-    FLATTEN: bool = False
-    WS: bool = False
-    PER_SM: int = 0
+    """Pieces in which a tile is stored. Smaller pieces leave more shared memory for the pipeline."""
+    RESIDENT: int = 0
+    """Persistent programs per multiprocessor. With 0 there is a program per tile."""
+
+    def count(self, rows: int, columns: int) -> int:
+        return cdiv(rows, self.BLOCK_M) * cdiv(columns, self.BLOCK_N)
 
 
 @functools.cache
@@ -42,47 +44,45 @@ def tiles(gpu: Gpu, precision: str) -> tuple[Tiles, Tiles]:
     if precision != "ieee":
         return Tiles(64, 64, 32, 4, 3), Tiles(128, 64, 32, 8, 3)
     if gpu.hopper:
-        return Tiles(64, 64, 128, 4, 4), Tiles(128, 256, 64, 8, 3, True, 1, True, False, 1)
+        return Tiles(64, 64, 128, 4, 4), Tiles(128, 256, 64, 8, 3, TMA=True, SPLIT=2, RESIDENT=1)
     return Tiles(64, 64, 64, 4, 4), Tiles(128, 128, 32, 4, 4)
 
 
-_warm: set[tuple] = set()
+_compiled_in_both_sizes: set[tuple] = set()
 
 
 def product(
     gpu: Gpu, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gelu: bool, precision: str
 ) -> Tensor:
-    (rows, k), n, parts = x.shape, weights[0].shape[0], len(weights)
+    (rows, k), n, parts, stride = x.shape, weights[0].shape[0], len(weights), x.stride(0)
     out = x.new_empty(parts, rows, n)
-    biases = [None if bias is None else bias.contiguous() for bias in biases]
-    small, large = tiles(gpu, precision)
-    if any(address % 16 for address in (*map(Tensor.data_ptr, (x, *weights)), 2 * k, 2 * n, 2 * x.stride(0))):
-        large = large if not large.TMA else small
+    bias = [None if vector is None else vector.contiguous() for vector in biases] + [None, None]
 
     def launch(settings: Tiles, programs: int) -> None:
-        operands: Sequence[Any] = (x, out, *weights)
+        operands: list[Any] = [x, out, *weights, None, None]
         if settings.TMA:
-            m, n_, k_ = settings[:3]
-            blocks = ([m, k_], [1, m, n_ // settings.SPLIT], *[[n_, k_]] * parts)
-            operands = list(map(TensorDescriptor.from_tensor, operands, blocks))
-        if settings.PER_SM:
-            programs = min(programs, settings.PER_SM * gpu.multiprocessors // parts)
-        w, b = (*operands[2:], None, None), (*biases, None, None)
+            height, width, depth = settings[:3]
+            blocks = [[height, depth], [1, height, width // settings.SPLIT], *[[width, depth]] * parts]
+            operands[: len(blocks)] = map(TensorDescriptor.from_tensor, operands, blocks)
+        if settings.RESIDENT:
+            programs = min(programs, max(1, settings.RESIDENT * gpu.multiprocessors // parts))
         _product(
             gpu, (programs, parts), x=operands[0], out=operands[1], rows=rows,
-            weight=w[0], weight_1=w[1], weight_2=w[2], bias=b[0], bias_1=b[1], bias_2=b[2],
-            N=n, K=k, X_STRIDE=x.stride(0), GELU=gelu, PRECISION=precision, **settings._asdict(),
+            weight=operands[2], weight_1=operands[3], weight_2=operands[4],
+            bias=bias[0], bias_1=bias[1], bias_2=bias[2],
+            N=n, K=k, X_STRIDE=stride, GELU=gelu, PRECISION=precision, **settings._asdict(),
         )  # fmt: skip
 
-    def count(settings: Tiles) -> int:
-        return cdiv(rows, settings.BLOCK_M) * cdiv(n, settings.BLOCK_N)
-
-    settings = large if 2 * parts * count(large) >= gpu.multiprocessors else small
-    if (variant := (gpu, x.dtype, x.stride(0), k, n, parts, biases[0] is None, gelu, precision, large)) not in _warm:
-        # An empty launch compiles the other size class now, so that no later batch has to wait for it.
-        launch(small if settings is large else large, 0)
-        _warm.add(variant)
-    launch(settings, count(settings))
+    small, large = tiles(gpu, precision)
+    # TMA and wide loads need every row to start on 16 bytes.
+    if (k | n | stride) % 8 or any(operand.data_ptr() % 16 for operand in (x, *weights)):
+        large = small
+    chosen, other = (large, small) if 2 * parts * large.count(rows, n) >= gpu.multiprocessors else (small, large)
+    launch(chosen, chosen.count(rows, n))
+    variant = gpu, large, x.dtype, bias[0] is None or bias[0].dtype, k, n, stride, parts, gelu, precision
+    if variant not in _compiled_in_both_sizes:
+        launch(other, 0)  # An empty launch compiles, so that no later batch has to wait for that.
+        _compiled_in_both_sizes.add(variant)
     return out
 
 
@@ -107,30 +107,26 @@ def _product(
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     SPLIT: tl.constexpr,
-    FLATTEN: tl.constexpr,
-    WS: tl.constexpr,
-    PER_SM: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:
     part = tl.program_id(1)
     weight = _pick(part, weight, weight_1, weight_2)
     if bias is not None:
         bias = _pick(part, bias, bias_1, bias_2)
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    program, programs = tl.program_id(0), tl.num_programs(0)
 
-    done = tl.program_id(0) - tl.num_programs(0)
-    for tile in tl.range(
-        tl.program_id(0), tl.cdiv(rows, BLOCK_M) * ACROSS, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS
-    ):
+    # Flattened, the loads of the next tile run under this one's epilogue, provided that it has a counter of its own.
+    done = program - programs
+    for tile in tl.range(program, tl.cdiv(rows, BLOCK_M) * ACROSS, programs, flatten=RESIDENT > 0):
         row, column = tile // ACROSS * BLOCK_M, tile % ACROSS * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, K, BLOCK_K):
             a = _load(x, row, k, rows, K, X_STRIDE, BLOCK_M, BLOCK_K, TMA)
             b = _load(weight, column, k, N, K, K, BLOCK_N, BLOCK_K, TMA)
             total = dot(a, b.T, total, PRECISION)
-        if FLATTEN:
-            done += tl.num_programs(0)
-            row, column = done // ACROSS * BLOCK_M, done % ACROSS * BLOCK_N
-        _finish(total, bias, out, part, row, column, rows, N, GELU, TMA, SPLIT)
+        done += programs
+        _finish(total, bias, out, part, done // ACROSS * BLOCK_M, done % ACROSS * BLOCK_N, rows, N, GELU, TMA, SPLIT)
 
 
 @triton.jit

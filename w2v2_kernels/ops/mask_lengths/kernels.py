@@ -15,11 +15,15 @@ SPLITS = 32
 
 
 def counts_and_ends(gpu: Gpu, mask: Tensor) -> tuple[list[int], list[int]]:
+    partial = scan(gpu, mask).cpu().numpy()
+    return partial[..., 0].sum(1).tolist(), partial[..., 1].max(1).tolist()
+
+
+def scan(gpu: Gpu, mask: Tensor) -> Tensor:
     clips, width = mask.shape
     out = mask.new_empty(clips, SPLITS, 2, dtype=torch.int32)
     _scan_mask(gpu, (clips, SPLITS), mask=mask, out=out, width=width, BLOCK=2048, num_warps=4, num_stages=1)
-    partial = out.cpu().numpy()
-    return partial[..., 0].sum(1).tolist(), partial[..., 1].max(1).tolist()
+    return out
 
 
 @Kernel

@@ -67,8 +67,8 @@ def positional_conv(
     if magnitude is not None:
         squares = x.new_empty(SPLITS, taps, dtype=torch.float32)
         _tap_squares(
-            gpu, (SPLITS,), weight=weight, squares=squares,
-            ROWS=channels * group, TAPS=taps, BLOCK_TAPS=power_of_two(taps), BLOCK=cdiv(8192, power_of_two(taps)), **small,
+            gpu, (SPLITS,), weight=weight, squares=squares, ROWS=channels * group, TAPS=taps,
+            BLOCK_TAPS=power_of_two(taps), BLOCK=cdiv(8192, power_of_two(taps)), **small,
         )  # fmt: skip
     filters = x.new_empty(channels, fold - 1 + reach, pitch, dtype=dtype)
     _lay_filters(

@@ -1,0 +1,42 @@
+"""Every launch configuration compiles for each architecture, fits its shared memory, and keeps its loops in registers."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import w2v2_kernels
+from bench.workloads import MODELS
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+PRODUCTS = {"_product", "_convolve", "_attention"}
+SOURCES = "".join(path.read_text() for path in Path(w2v2_kernels.__file__).parent.rglob("*.py"))
+
+
+def check(capability, dtype, models):
+    command = [sys.executable, "-m", "tests.support.compiling", str(capability), dtype, *models]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    output = subprocess.check_output(command, cwd=Path(__file__).parent.parent, env=environment, text=True)
+    builds = [json.loads(line) for line in output.splitlines()]
+
+    assert {build["kernel"] for build in builds} == set(re.findall(r"^@Kernel\ndef (\w+)", SOURCES, re.MULTILINE))
+    assert not [build for build in builds if build["shared"] > SHARED_BYTES[capability]]
+    assert not [build for build in builds if build["spills_in_loops"]]
+    tensor_cores = ["HGMMA" if capability == 90 else "HMMA"]
+    products = [build for build in builds if build["kernel"] in PRODUCTS]
+    assert not [build for build in products if build["matrix"] != tensor_cores or not build["wide_loads"]]
+
+
+def test_base_for_hopper():
+    check(90, "bfloat16", ["base"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_model(capability, dtype):
+    check(capability, dtype, MODELS)
