@@ -1,4 +1,4 @@
-"""Every launch configuration compiles for each architecture, fits its shared memory, and keeps its loops in registers."""
+"""Every launch configuration compiles for each architecture, fits its shared memory, and spills in no loop."""
 
 import json
 import os

@@ -62,7 +62,7 @@ def describe(binary, settings):
         file.write(binary.asm["cubin"])
         file.flush()
         dump = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True, stderr=subprocess.DEVNULL
         )
     code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump)]
     # A loop runs from the target of a backward branch to that branch.

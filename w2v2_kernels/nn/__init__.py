@@ -4,9 +4,9 @@ Each file has the layer as a function of a module and the packed layout, and a m
 attributes, so they serve our modules and those of transformers alike.
 """
 
-from .attention import Attention
+from .attention import Attention, key_layout
 from .config import Config
 from .feature_encoder import FeatureEncoder
 from .positional_conv import PositionalConv
 
-__all__ = ["Attention", "Config", "FeatureEncoder", "PositionalConv"]
+__all__ = ["Attention", "Config", "FeatureEncoder", "PositionalConv", "key_layout"]

@@ -34,8 +34,9 @@ class Tiles(NamedTuple):
 def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
     parts = (64, power_of_two(head - 64, 16)) if 64 < head <= 96 else (power_of_two(head, 16), 0)
     if dtype == torch.float32:
-        return Tiles(*parts, 64, 32, 4, 2)
-    return Tiles(*parts, 128, 64, 8, 3)
+        # Three products per dot need so many registers that wide heads spill on anything larger.
+        return Tiles(*parts, 64 if gpu.hopper or head <= 96 else 32, 32 if head <= 64 else 16, 4, 2)
+    return Tiles(*parts, 128, 64 if gpu.hopper or head <= 96 else 32, 8, 3)
 
 
 def attention(gpu: Gpu, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:

@@ -34,7 +34,7 @@ class Tiles(NamedTuple):
     RESIDENT: int = 0
     """Persistent programs per multiprocessor. With 0 there is a program per tile."""
 
-    def count(self, rows: int, columns: int) -> int:
+    def covering(self, rows: int, columns: int) -> int:
         return cdiv(rows, self.BLOCK_M) * cdiv(columns, self.BLOCK_N)
 
 
@@ -77,8 +77,8 @@ def product(
     # TMA and wide loads need every row to start on 16 bytes.
     if (k | n | stride) % 8 or any(operand.data_ptr() % 16 for operand in (x, *weights)):
         large = small
-    chosen, other = (large, small) if 2 * parts * large.count(rows, n) >= gpu.multiprocessors else (small, large)
-    launch(chosen, chosen.count(rows, n))
+    chosen, other = (large, small) if 2 * parts * large.covering(rows, n) >= gpu.multiprocessors else (small, large)
+    launch(chosen, chosen.covering(rows, n))
     variant = gpu, large, x.dtype, bias[0] is None or bias[0].dtype, k, n, stride, parts, gelu, precision
     if variant not in _compiled_in_both_sizes:
         launch(other, 0)  # An empty launch compiles, so that no later batch has to wait for that.
