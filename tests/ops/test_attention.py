@@ -47,10 +47,11 @@ def test_nan_stays_in_its_clip(route):
     assert found[:30].equal(clean[:30]) and found[60:].equal(clean[60:])
 
 
-def test_padded_rows_are_queries_but_not_keys(route):
-    qkv = route.randn(3, 3 * 140, 1, 16)
+@DTYPES
+def test_padded_rows_are_queries_but_not_keys(route, dtype):
+    qkv = route.randn(3, 3 * 140, 1, 16, dtype=dtype)
     found = ops.attention(*qkv, Layout([140] * 3, route.device, keys=[140, 5, 0]))
-    assert_op(found[:280], sdpa_per_clip([140] * 2, [140, 5]), *qkv[:, :280], dtype=torch.float32)
+    assert_op(found[:280], sdpa_per_clip([140] * 2, [140, 5]), *qkv[:, :280], dtype=dtype)
     assert not found[280:].any()
 
 

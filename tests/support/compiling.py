@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 import w2v2_kernels as wk
 from bench.workloads import meta_model
 from w2v2_kernels.ops import backend
-from w2v2_kernels.ops.launch import Kernel
+from w2v2_kernels.ops.launch import OPTIONS, Kernel
 
 from .greedy_launches import launch_greedy_kernels
 
@@ -47,7 +47,7 @@ def pretend(capability):
     compiled = {}
 
     def compile_only(kernel, gpu, grid, **arguments):
-        binary = kernel.jit.warmup(grid=grid, **arguments)
+        binary = kernel.jit.warmup(grid=grid, **arguments, **OPTIONS)
         settings = {name: value for name, value in arguments.items() if name.isupper() or name.startswith("num_")}
         compiled[binary.hash] = binary, settings
 

@@ -13,6 +13,9 @@ from .backend import Gpu
 
 _SCALARS = (tl.int32, tl.float32)
 
+OPTIONS = {"enable_fp_fusion": True}
+"""For every compile. The kernels count on fused multiply-adds, which Triton 3.10 will not make by default."""
+
 
 class Kernel:
     """Decorator in place of `triton.jit` for a kernel that the host launches.
@@ -42,7 +45,7 @@ class Kernel:
         if compiled := self._compiled.get(key):
             compiled[(*grid, 1, 1)](*self._in_order(arguments), stream=torch._C._cuda_getCurrentRawStream(gpu.ordinal))
         else:
-            self._compiled[key] = self.jit[grid](**arguments)
+            self._compiled[key] = self.jit[grid](**arguments, **OPTIONS)
 
 
 def _variant(operand: Any) -> Any:

@@ -12,9 +12,11 @@ def gelu(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     half = 0.5 * x
     if dtype == tl.float32:
         return half + half * tl.erf(x * 0.7071067811865476)
+    elif dtype == tl.bfloat16:
+        # The polynomials are minimax fits of atanh(erf(x / sqrt 2)). This one keeps GELU within 3e-4.
+        return half + half * _tanh(x * (0.80015708 + x * x * 0.034700893))
     else:
-        # A minimax fit of atanh(erf(x / sqrt 2)), which keeps GELU within 3e-5: the usual cubic is off by 5e-4, and
-        # that shows in float16. The clamp keeps the quintic from turning back where tanh has long saturated.
+        # Within 3e-5. The clamp keeps the quintic from turning back where tanh has long saturated.
         square = tl.minimum(x * x, 36.0)
         return half + half * _tanh(x * (0.79750788 + square * (0.037005651 - square * 0.00035151753)))
 

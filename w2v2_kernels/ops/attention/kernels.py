@@ -5,6 +5,7 @@ walks over that clip's keys. Scores stay in float32 and are masked with -inf: re
 is bounded by the clip, because 0 x NaN would leak from the next one.
 
 Tiles are powers of two, so a head of 80 is a main part of 64 and a tail of 16, and a head of 120 is masked to 128.
+Blocks are pairs of those two parts. Without a tail the second is never used, and compiles to nothing.
 """
 
 import functools
@@ -28,14 +29,15 @@ class Tiles(NamedTuple):
     BLOCK_N: int
     num_warps: int
     num_stages: int
+    PEEL: bool = True
 
 
 @functools.cache
 def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
     parts = (64, power_of_two(head - 64, 16)) if 64 < head <= 96 else (power_of_two(head, 16), 0)
     if dtype == torch.float32:
-        # Three products per dot need so many registers that wide heads spill on anything larger.
-        return Tiles(*parts, 64 if gpu.hopper or head <= 96 else 32, 32 if head <= 64 else 16, 4, 2)
+        # Three products per dot need so many registers that anything more spills.
+        return Tiles(*parts, 64 if gpu.hopper or head <= 96 else 32, 32 if head <= 64 else 16, 4, 2, PEEL=False)
     return Tiles(*parts, 128, 64 if gpu.hopper or head <= 96 else 32, 8, 3)
 
 
@@ -71,6 +73,7 @@ def _attention(
     TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    PEEL: tl.constexpr,
 ) -> None:
     PER_TILE: tl.constexpr = TILE // BLOCK_M
     program = tl.program_id(0)
@@ -83,46 +86,86 @@ def _attention(
     query += row.to(tl.int64) * STRIDE + column
     key += start.to(tl.int64) * STRIDE + column
     value += start.to(tl.int64) * STRIDE + column
-    # SDPA does not follow the TF32 switch either.
-    PRECISION: tl.constexpr = "tf32x3" if query.dtype.element_ty == tl.float32 else "ieee"
+    out += row.to(tl.int64) * (HEADS * HEAD) + column
 
-    q = _load(query, queries, STRIDE, HEAD, BLOCK_M, 0, MAIN)
-    total = tl.zeros((BLOCK_M, MAIN), tl.float32)
-    if TAIL:
-        q_tail = _load(query, queries, STRIDE, HEAD, BLOCK_M, MAIN, TAIL)
-        total_tail = tl.zeros((BLOCK_M, TAIL), tl.float32)
+    q = _load(query, queries, STRIDE, HEAD, BLOCK_M, MAIN, TAIL)
+    total = tl.zeros(q[0].shape, tl.float32), tl.zeros(q[1].shape, tl.float32)
     peak = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
 
-    for first in range(0, keys, BLOCK_N):
-        left = keys - first
-        scores = tl.dot(q, _load(key, left, STRIDE, HEAD, BLOCK_N, 0, MAIN).T, input_precision=PRECISION)
-        if TAIL:
-            k_tail = _load(key, left, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
-            scores = tl.dot(q_tail, k_tail.T, scores, input_precision=PRECISION)
-        if left < BLOCK_N:
-            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < left, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        peak = new_peak
-        mass = mass * decay + tl.sum(weights, 1)
-        weights = weights.to(q.dtype)
-        v = _load(value, left, STRIDE, HEAD, BLOCK_N, 0, MAIN)
-        total = tl.dot(weights, v, total * decay[:, None], input_precision=PRECISION)
-        if TAIL:
-            v_tail = _load(value, left, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
-            total_tail = tl.dot(weights, v_tail, total_tail * decay[:, None], input_precision=PRECISION)
-        key += BLOCK_N * STRIDE
-        value += BLOCK_N * STRIDE
+    odd = 0
+    if PEEL:
+        # The keys left over from whole blocks go first, and the loop needs no mask. After the loop, they would make
+        # ptxas wait for each of its matrix instructions in turn.
+        odd = keys - tl.maximum(keys - 1, 0) // BLOCK_N * BLOCK_N
+        k = _load(key, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
+        v = _load(value, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
+        total, peak, mass = _absorb(q, k, v, odd, total, peak, mass, scale, TAIL)
+    for first in range(odd, keys, BLOCK_N):
+        skip = tl.cast(first, tl.int64) * STRIDE
+        k = _load(key + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
+        v = _load(value + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
+        total, peak, mass = _absorb(q, k, v, None if PEEL else keys - first, total, peak, mass, scale, TAIL)
 
     inverse = 1 / tl.where(keys > 0, mass, 1.0)[:, None]
-    out += row.to(tl.int64) * (HEADS * HEAD) + column
     at, inside = _block(queries, HEADS * HEAD, HEAD, BLOCK_M, 0, MAIN)
-    tl.store(out + at, total * inverse, inside)
+    tl.store(out + at, total[0] * inverse, inside)
     if TAIL:
         at_tail, inside_tail = _block(queries, HEADS * HEAD, HEAD, BLOCK_M, MAIN, TAIL)
-        tl.store(out + at_tail, total_tail * inverse, inside_tail)
+        tl.store(out + at_tail, total[1] * inverse, inside_tail)
+
+
+@triton.jit
+def _absorb(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    keys: tl.tensor,
+    total: tl.tuple,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    scale: tl.tensor,
+    TAIL: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """One step of the running softmax, over a block's first `keys` keys or, for None, all of them."""
+    # SDPA does not follow the TF32 switch either.
+    PRECISION: tl.constexpr = "tf32x3" if q[0].dtype == tl.float32 else "ieee"
+    scores = tl.dot(q[0], tl.trans(k[0]), input_precision=PRECISION)
+    if TAIL:
+        scores = tl.dot(q[1], tl.trans(k[1]), scores, input_precision=PRECISION)
+    if keys is not None:
+        # With no keys at all, one of zeros keeps the softmax finite and the result zero.
+        scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < tl.maximum(keys, 1), scores, -float("inf"))
+
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mass = mass * decay + tl.sum(weights, 1)
+    weights = weights.to(q[0].dtype)
+    main, tail = total
+    main = tl.dot(weights, v[0], main * decay[:, None], input_precision=PRECISION)
+    if TAIL:
+        tail = tl.dot(weights, v[1], tail * decay[:, None], input_precision=PRECISION)
+    return (main, tail), new_peak, mass
+
+
+@triton.jit
+def _load(
+    operand: tl.tensor,
+    rows: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tl.tuple:
+    at, inside = _block(rows, STRIDE, HEAD, ROWS, 0, MAIN)
+    main = tl.load(operand + at, inside, other=0.0)
+    if TAIL:
+        at_tail, inside_tail = _block(rows, STRIDE, HEAD, ROWS, MAIN, TAIL)
+        return main, tl.load(operand + at_tail, inside_tail, other=0.0)
+    else:
+        return main, main
 
 
 @triton.jit
@@ -134,23 +177,9 @@ def _block(
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Offsets of `ROWS` frames by `WIDTH` channels from `FIRST`, and which of them exist."""
+    """Offsets of `ROWS` frames by `WIDTH` channels from `FIRST`, and which are in the head and the first `rows`."""
     down, across = tl.arange(0, ROWS)[:, None], FIRST + tl.arange(0, WIDTH)[None, :]
-    inside = down < rows
-    if FIRST + WIDTH > HEAD:
-        inside &= across < HEAD
+    inside = across < HEAD
+    if rows is not None:
+        inside = inside & (down < rows)
     return down * STRIDE + across, inside
-
-
-@triton.jit
-def _load(
-    operand: tl.tensor,
-    rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    HEAD: tl.constexpr,
-    ROWS: tl.constexpr,
-    FIRST: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    at, inside = _block(rows, STRIDE, HEAD, ROWS, FIRST, WIDTH)
-    return tl.load(operand + at, inside, other=0.0)

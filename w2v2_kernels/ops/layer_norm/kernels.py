@@ -16,7 +16,8 @@ from ..primitives import gelu
 @functools.cache
 def tiles(channels: int) -> dict[str, int]:
     width = power_of_two(channels)
-    return {"BLOCK_M": max(1, 2048 // width), "BLOCK_N": width, "num_warps": max(4, width // 1024), "num_stages": 1}
+    # 32 values a thread. Up to 1024 channels that is one warp, whose sums need no shared memory.
+    return {"BLOCK_M": max(1, 1024 // width), "BLOCK_N": width, "num_warps": max(1, width // 1024), "num_stages": 1}
 
 
 def layer_norm(
