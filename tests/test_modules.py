@@ -92,9 +92,11 @@ def test_cross_attention(native):
     assert weights.shape == (2, 2, 5, 9)
 
 
-@pytest.mark.parametrize("apply", [False, True])
-def test_modules_put_into_a_stock_model_by_hand(native, apply):
-    reference, clips = stock_model("layer"), noise(3000, 1500)
+@pytest.mark.parametrize(
+    ("kind", "apply", "hooked"), [("layer", False, False), ("group", True, False), ("group", True, True)]
+)
+def test_modules_put_into_a_stock_model_by_hand(native, kind, apply, hooked):
+    reference, clips = stock_model(kind), noise(3000, 1500)
     model = copy.deepcopy(reference)
     base = model.wav2vec2
     base.feature_extractor = wk.nn.FeatureEncoder(model.config)
@@ -102,6 +104,8 @@ def test_modules_put_into_a_stock_model_by_hand(native, apply):
     for layer in base.encoder.layers:
         layer.attention = wk.nn.Attention(32, 2)
     model.load_state_dict(reference.state_dict())
+    if hooked:
+        base.feature_extractor.register_forward_hook(lambda *args: None)
     model = (wk.apply(model) if apply else model).to(native.device).eval()
     assert_same(call(model, clips, fill=0.0).logits[1:, :4], reference, clips[1][None], pick=lambda output: output[0])
 

@@ -65,7 +65,7 @@ def test_loading_for_a_gpu_does_not_reach_for_the_hub(stock, tmp_path, monkeypat
     assert "stock" not in backends(model).values()
 
 
-@pytest.mark.parametrize("offloaded", [None, "wav2vec2.encoder.layers.1"])
+@pytest.mark.parametrize("offloaded", [None, "wav2vec2.encoder.layers.1", "wav2vec2"])
 def test_use_kernels_with_a_device_map(native, stock, tmp_path, offloaded):
     options = {"device_map": device_map(native, offloaded), "offload_folder": tmp_path / "offload"}
     model, clips = Wav2Vec2ForCTC.from_pretrained(tmp_path, use_kernels=True, **options), noise(2000, 900)

@@ -123,7 +123,7 @@ def assert_gradients_as_alone(model, stock):
 
 @kinds
 def test_eval_with_gradients_on(route, kind):
-    stock = stock_model(kind)
+    stock = stock_model(kind, conv_bias=True)
     assert_gradients_as_alone(swapped(stock, route), stock)
     assert {name for name, _ in route.launches} <= {"_scan_mask"}
 
@@ -308,14 +308,46 @@ def test_chosen_parts_give_stocks_batched_result(route, kind, parts, kernels):
     assert_stock(wk.revert(model))
 
 
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.parametrize("path", ["lm_head", "wav2vec2.encoder.layers.0.feed_forward.output_dense"])
+def test_a_module_that_mixes_frames_never_sees_two_clips_joined(native, path):
+    stock = stock_model()
+    linear = stock.get_submodule(path)
+    stock.set_submodule(path, Recurrent(linear.in_features, linear.out_features, batch_first=True))
+    model = swapped(stock, native)
+    assert_swapped_and_right(model, stock)
+    assert "Recurrent" in str(wk.explain(model))
+
+
+def test_global_hooks_fire_as_in_stock():
+    stock, counts = stock_model(), []
+    for model in (stock, wk.apply(copy.deepcopy(stock))):
+        seen = []
+        with nn.modules.module.register_module_forward_hook(lambda module, *_, seen=seen: seen.append(type(module))):
+            call(model, noise(*LENGTHS))
+        counts.append(seen)
+    assert counts[0] == counts[1]
+
+
 def test_compiling_a_swapped_model_keeps_the_contract(native):
     stock = stock_model()
     assert_swapped_and_right(torch.compile(swapped(stock, native), backend="eager"), stock)
 
 
+class Own(Wav2Vec2Model):
+    def forward(self, rows):
+        return super().forward(2 * rows)
+
+
 def test_what_cannot_be_swapped_is_refused_and_unchanged():
     with pytest.raises(TypeError, match="Linear is not a transformers Wav2Vec2 model"):
         wk.apply(nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="Own has a forward of its own"):
+        wk.apply(stock_model(cls=Own))
     model = stock_model()
     with pytest.raises(ValueError, match=r"not \['atention'\]"):
         wk.apply(model, ["feature_encoder", "atention"])

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import HubertConfig, Wav2Vec2FeatureExtractor, Wav2Vec2Model
+from transformers import HubertConfig, Wav2Vec2FeatureExtractor, Wav2Vec2ForCTC, Wav2Vec2Model
 
 import w2v2_kernels as wk
 from w2v2_kernels.transcribe import AudioError, batching
 
 from .support.checkpoints import LABELS, numbered, save, stock_text, talkative_model
-from .support.models import KINDS, assert_parity, noise, stock_model
+from .support.models import KINDS, assert_parity, device_map, noise, stock_model
 
 
 @pytest.fixture
@@ -186,9 +186,33 @@ def test_a_checkpoint_that_would_give_random_text_is_refused(tmp_path, spoil, ca
         wk.Transcriber.from_pretrained(tmp_path, "cpu")
 
 
-def test_the_constructor_takes_only_a_ctc_model_and_ends_its_training(tmp_path):
-    model = talkative_model().train()
+def test_the_constructor_takes_only_a_ctc_model(tmp_path):
+    model = talkative_model()
     processor = save(tmp_path, model)
     with pytest.raises(TypeError, match="not a Wav2Vec2Model"):
         wk.Transcriber(model.wav2vec2, processor)
-    assert not wk.Transcriber(model, processor).model.training
+
+
+def test_a_model_that_is_being_trained_runs_in_eval_mode_and_is_handed_back(transcriber):
+    (clip,) = noise(9000)
+    expected = transcriber(clip).text
+    transcriber.model.train()
+    assert texts(transcriber.each(clip)) == [expected]
+    assert all(module.training for module in transcriber.model.modules())
+
+
+class Mirrored(Wav2Vec2ForCTC):
+    def forward(self, input_values):
+        output = super().forward(input_values)
+        output.logits = output.logits.flip(1)
+        return output
+
+
+@pytest.mark.parametrize("cls", [Mirrored, Wav2Vec2ForCTC], ids=["its own forward", "offloaded"])
+def test_models_that_cannot_run_packed(native, tmp_path, cls):
+    stock, clips = talkative_model(cls=cls), noise(9000, 4000, 10)
+    processor = save(tmp_path, stock)
+    placing = device_map(native, None if cls is Mirrored else "wav2vec2")
+    model = cls.from_pretrained(tmp_path, use_kernels=False, device_map=placing, offload_folder=tmp_path / "offload")
+    expected = [stock_text(stock, processor, clip) for clip in clips[:2]]
+    assert texts(wk.Transcriber(model, processor)(clips)) == [*expected, ""]

@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from . import nn, ops
     from .ctc import CTCDecoder, Transcript, Word
     from .integrations import apply, explain, register, revert
-    from .packing import Audio, Layout
+    from .packing import Audio, Capacity, Layout
     from .transcribe import Transcriber
 
 _HOMES = {
     "Audio": "packing",
     "CTCDecoder": "ctc",
+    "Capacity": "packing",
     "Layout": "packing",
     "Transcriber": "transcribe",
     "Transcript": "ctc",
@@ -28,6 +29,7 @@ _HOMES = {
 __all__ = [
     "Audio",
     "CTCDecoder",
+    "Capacity",
     "Layout",
     "Transcriber",
     "Transcript",

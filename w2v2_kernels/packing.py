@@ -199,4 +199,4 @@ def host_lengths(lengths: Lengths) -> tuple[int, ...]:
 
 def _upload(values: Sequence, dtype: type, device: torch.device | str) -> Tensor:
     # CUDA stages pageable memory before the copy returns, so there is no need to wait for the stream.
-    return torch.from_numpy(np.array(values, dtype)).to(device, non_blocking=True)
+    return torch.from_numpy(np.array(values, dtype)).to(device, non_blocking=torch.device(device).type == "cuda")

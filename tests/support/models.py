@@ -128,7 +128,7 @@ def device_map(route, offloaded):
     """For a tiny CTC model: "auto", or everything on the route's device but one block, which is on disk."""
     blocks = ["masked_spec_embed", "feature_extractor", "feature_projection"]
     blocks += [f"encoder.{name}" for name in ("pos_conv_embed", "layer_norm", "dropout", "layers.0", "layers.1")]
-    names = ["dropout", "lm_head", *(f"wav2vec2.{block}" for block in blocks)]
+    names = ["dropout", "lm_head", *(f"wav2vec2.{block}" for block in blocks if offloaded != "wav2vec2")]
     return (
         dict.fromkeys(names, route.device.index if route.triton else "cpu") | {offloaded: "disk"}
         if offloaded

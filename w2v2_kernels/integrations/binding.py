@@ -1,7 +1,12 @@
-"""Setting a module instance's `forward`, as the `kernels` library does. Classes and parameters stay as they are."""
+"""Setting a module instance's `forward`, as the `kernels` library does. Classes and parameters stay as they are.
 
+accelerate sets it too, and its wrappers have to survive. For a `device_map`, the wrapper calls `_old_forward`, so we go
+there. For mixed precision it closes over the `forward` that it finds: either ours is inside already, or ours calls it.
+"""
+
+import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -11,40 +16,64 @@ from torch import nn
 from .options import Options
 
 _OURS: set[Callable] = set()
+_REPLACED = "_w2v2_replaced_forward"
 
 
 def stand_in(cls: type[nn.Module], ours: Callable, *, whole: bool) -> Callable:
     """A `forward` for instances of `cls` that runs `ours`. It has the stock signature, which `Trainer` reads."""
 
-    # Lengths are Python values here, which a compiler or a tracer would turn into constants.
-    @torch.compiler.disable
-    @wraps(cls.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if (whole and not Options.of(self).whole) or torch.jit.is_tracing() or torch.compiler.is_exporting():
-            return cls.forward(self, *args, **kwargs)
+            return stock_forward(self)(*args, **kwargs)
         return ours(self, *args, **kwargs)
 
+    # Not `functools.wraps`: accelerate takes its wrapper off by following `__wrapped__` to the end.
+    forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
+    forward.__doc__ = cls.forward.__doc__
     _OURS.add(forward)
-    return forward
+    # Lengths are Python values here, which a compiler or a tracer would turn into constants.
+    return torch.compiler.disable(forward)
+
+
+def stock_forward(module: nn.Module) -> Callable:
+    """What a call would run without us."""
+    return module.__dict__.get(_REPLACED) or partial(type(module).forward, module)
+
+
+def foreign_forward(module: nn.Module) -> Callable | None:
+    """A `forward` that someone else set on this instance, unless it has ours inside."""
+    if is_bound(module):
+        return module.__dict__.get(_REPLACED)
+    forward = module.__dict__.get(_slot(module))
+    return None if getattr(forward, "__func__", None) is type(module).forward else forward
 
 
 def bind(module: nn.Module, forward: Callable) -> None:
-    module.__dict__[_slot(module)] = MethodType(forward, module)
+    if not is_bound(module):
+        if foreign := foreign_forward(module):
+            module.__dict__[_REPLACED] = foreign
+        module.__dict__[_slot(module)] = MethodType(forward, module)
 
 
 def unbind(module: nn.Module) -> None:
-    if is_bound(module):
-        if _slot(module) == "forward":
-            del module.__dict__["forward"]
-        else:
-            bind(module, type(module).forward)
+    """Inside a wrapper ours has to stay, and then it is the module's `Options` that turn it off."""
+    slot = _slot(module)
+    function = getattr(module.__dict__.get(slot), "__func__", None)
+    if function in _OURS or getattr(function, "__wrapped__", None) in _OURS:
+        del module.__dict__[slot]
+        if _REPLACED in module.__dict__ or slot != "forward":
+            module.__dict__[slot] = module.__dict__.pop(_REPLACED, None) or MethodType(type(module).forward, module)
 
 
 def is_bound(module: nn.Module) -> bool:
-    return getattr(module.__dict__.get(_slot(module)), "__func__", None) in _OURS
+    forward = module.__dict__.get(_slot(module))
+    return forward is not None and inspect.unwrap(getattr(forward, "__func__", forward)) in _OURS
+
+
+def is_whole(module: nn.Module) -> bool:
+    """Whether this base model or head runs packed."""
+    return is_bound(module) and Options.of(module).whole
 
 
 def _slot(module: nn.Module) -> str:
-    """With a `device_map`, accelerate's wrapper is the `forward`, and it calls `_old_forward`."""
-    wrapped = "_old_forward" in module.__dict__ and not isinstance(module.__dict__.get("forward"), MethodType)
-    return "_old_forward" if wrapped else "forward"
+    return "_old_forward" if "_hf_hook" in module.__dict__ and "_old_forward" in module.__dict__ else "forward"

@@ -1,6 +1,5 @@
 """The `forward` of each swapped head: the stock one, corrected wherever it would look at padded frames."""
 
-import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import Wav2Vec2ForCTC
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils.generic import can_return_tuple
 
@@ -15,8 +15,7 @@ from ..nn.feature_encoder import count_frames
 from ..nn.fusing import has_hooks, obstacle, project
 from . import stages
 from .base_model import Call, encode, read_lengths, zero_padding
-from .binding import is_bound
-from .options import Options
+from .binding import foreign_forward, is_whole, stock_forward
 
 NOT_BLANK = -1e4
 """In padded frames, the logit of every token but the blank, whose logit is 0."""
@@ -28,8 +27,7 @@ def _head(forward: Callable) -> Callable:
 
     @wraps(forward)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        swapped = is_bound(self.wav2vec2) and Options.of(self.wav2vec2).whole
-        return (packed if swapped else type(self).forward)(self, *args, **kwargs)
+        return packed(self, *args, **kwargs) if is_whole(self.wav2vec2) else stock_forward(self)(*args, **kwargs)
 
     return checked
 
@@ -37,7 +35,7 @@ def _head(forward: Callable) -> Callable:
 def _stock(self: Any, input_values: Tensor, mask: Tensor | None, call: Call, **kwargs: Any) -> Any:
     # Stock adds the mask up in its own dtype, which goes wrong in half precision.
     mask = None if mask is None else mask != 0
-    return type(self).forward(self, input_values, mask, w2v2_call=call, return_dict=True, **kwargs)
+    return stock_forward(self)(input_values, mask, w2v2_call=call, return_dict=True, **kwargs)
 
 
 @_head
@@ -62,6 +60,8 @@ def ctc_obstacle(model: Any) -> str | None:
     """Why the CTC head has to run on padded rows."""
     if has_hooks(model.wav2vec2) or "_hf_hook" in model.wav2vec2.__dict__:
         return "wav2vec2 has a hook"
+    if foreign_forward(model) or type(model).forward is not Wav2Vec2ForCTC.forward:
+        return "the model has a forward of its own"
     return obstacle({"dropout": model.dropout, "lm_head": model.lm_head})
 
 
@@ -106,9 +106,7 @@ def x_vector(
         spread = [
             (kernel - 1, dilation) for kernel, dilation in zip(config.tdnn_kernel, config.tdnn_dilation, strict=True)
         ]
-        hop = math.prod(config.conv_stride) * (
-            config.adapter_stride**config.num_adapter_layers if config.add_adapter else 1
-        )
+        hop = stages.samples_per_output(self.wav2vec2)
         forgotten = sum(taps * (dilation - 1) for taps, dilation in spread)
         attention_mask = F.pad(attention_mask[:, forgotten * hop :], (0, min(forgotten * hop, input_values.shape[1])))
         frames = self._get_feat_extract_output_lengths(torch.tensor(call.lengths)).tolist()

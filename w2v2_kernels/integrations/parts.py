@@ -12,12 +12,13 @@ from ..nn.fusing import obstacle
 from ..nn.positional_conv import embed_rows
 from ..packing import Layout
 from . import routes
+from .binding import stock_forward
 from .stages import asks_for
 
 
 def feature_encoder(self: Any, input_values: Tensor) -> Tensor:
     if feature_encoder_obstacle(self):
-        return type(self).forward(self, input_values)
+        return stock_forward(self)(input_values)
     return encode_rows(self.conv_layers, input_values)
 
 
@@ -26,7 +27,7 @@ def feature_encoder_obstacle(module: Any) -> str | None:
 
 
 def positional_conv(self: Any, hidden_states: Tensor) -> Tensor:
-    return type(self).forward(self, hidden_states) if obstacle(self._modules) else embed_rows(self, hidden_states)
+    return stock_forward(self)(hidden_states) if obstacle(self._modules) else embed_rows(self, hidden_states)
 
 
 def encoder(self: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
@@ -34,12 +35,12 @@ def encoder(self: Any, hidden_states: Tensor, attention_mask: Tensor | None = No
     if not asks_for(self, kwargs, "output_attentions"):
         clips, width = hidden_states.shape[:2]
         kwargs["w2v2_layout"] = key_layout(clips, width, attention_mask, hidden_states.device)
-    return type(self).forward(self, hidden_states, attention_mask, **kwargs)
+    return stock_forward(self)(hidden_states, attention_mask, **kwargs)
 
 
 def attention(self: Any, hidden_states: Tensor, *args: Any, w2v2_layout: Layout | None = None, **kwargs: Any) -> Any:
     if w2v2_layout is None:
-        return type(self).forward(self, hidden_states, *args, **kwargs)
+        return stock_forward(self)(hidden_states, *args, **kwargs)
     return Attention.forward(self, hidden_states, attention_mask=w2v2_layout)
 
 

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 from transformers import Wav2Vec2ForCTC
 
-from ..nn.fusing import is_gelu, is_linear, obstacle
+from ..nn.fusing import LINEARS, is_gelu, is_linear, obstacle
 from ..ops import backend
 from ..ops.attention import MAX_HEAD_SIZE
 from ..ops.first_conv import MAX_TAPS
 from . import heads, parts, routes
-from .binding import is_bound
-from .options import Options
+from .binding import is_bound, is_whole
 from .registry import ATTENTION
 from .swap import base_models
 
@@ -45,13 +44,12 @@ def explain(model: nn.Module, *, output_attentions: bool | None = None) -> Repor
     report = Report()
     with torch.no_grad():
         for base in base_models(model):
-            whole = is_bound(base) and Options.of(base).whole
             attentions = base.config.output_attentions if output_attentions is None else output_attentions
-            report += (_whole if whole else _by_parts)(base, bool(attentions))
+            report += (_whole if is_whole(base) else _by_parts)(base, bool(attentions))
         for head in model.modules():
             if isinstance(head, Wav2Vec2ForCTC):
-                swapped = is_bound(head) and Options.of(head).whole
-                report.append(_part("lm_head", head.lm_head, heads.ctc_obstacle(head) if swapped else _STOCK))
+                blocked = heads.ctc_obstacle(head) or (None if is_whole(head) else _STOCK)
+                report.append(_part("lm_head", head.lm_head, blocked))
     return report
 
 
@@ -94,7 +92,8 @@ def _per_layer(name: str, layers: Any, obstacles: list[str | None]) -> Iterator[
 def _part(name: str, module: Any, blocked: str | None) -> Part:
     if blocked:
         return Part(name, "stock", blocked)
-    weights = [weight for weight in module.parameters() if weight.is_floating_point()] or list(module.parameters())
+    if not (weights := [weight for weight in module.parameters() if weight.is_floating_point()]):
+        return Part(name, "pytorch", "its weights are quantised, and its linear layers are called as modules")
     gpu = backend.choose(*weights)
     if name == "attention" and module.head_dim > MAX_HEAD_SIZE:
         gpu = f"heads are wider than {MAX_HEAD_SIZE}"
@@ -105,6 +104,6 @@ def _part(name: str, module: Any, blocked: str | None) -> Part:
         slot = path.rpartition(".")[2]
         if slot in ("activation", "intermediate_act_fn") and not is_gelu(child):
             notes.append(f"{type(child).__name__} is not fused")
-        elif slot.endswith(("_proj", "_dense", "projection")) and not is_linear(child):
+        elif slot in LINEARS and not is_linear(child):
             notes.append(f"{slot} is wrapped, and is called as a module")
     return Part(name, "pytorch" if isinstance(gpu, str) else "triton", "; ".join(dict.fromkeys(notes)))

@@ -7,22 +7,25 @@ from typing import Any
 
 from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
+from ..nn import Attention, FeatureEncoder, PositionalConv
+from ..nn.feature_encoder import ConvLayer
 from ..nn.fusing import FUSED, obstacle
 
 ATTENTIONS = "output_attentions needs the whole matrix of scores"
 
 _CLASSES = {
-    "feature_extractor": [stock.Wav2Vec2FeatureEncoder],
+    "feature_extractor": [stock.Wav2Vec2FeatureEncoder, FeatureEncoder],
     "conv_layers": [
         stock.Wav2Vec2GroupNormConvLayer,
         stock.Wav2Vec2LayerNormConvLayer,
         stock.Wav2Vec2NoLayerNormConvLayer,
+        ConvLayer,
     ],
     "feature_projection": [stock.Wav2Vec2FeatureProjection],
     "encoder": [stock.Wav2Vec2Encoder, stock.Wav2Vec2EncoderStableLayerNorm],
-    "pos_conv_embed": [stock.Wav2Vec2PositionalConvEmbedding],
+    "pos_conv_embed": [stock.Wav2Vec2PositionalConvEmbedding, PositionalConv],
     "layers": [stock.Wav2Vec2EncoderLayer, stock.Wav2Vec2EncoderLayerStableLayerNorm],
-    "attention": [stock.Wav2Vec2Attention],
+    "attention": [stock.Wav2Vec2Attention, Attention],
     "feed_forward": [stock.Wav2Vec2FeedForward],
     "adapter_layer": [stock.Wav2Vec2AttnAdapterLayer],
 }

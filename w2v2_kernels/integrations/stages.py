@@ -4,6 +4,7 @@ A stage that `routes` keeps off the packed route is unpacked, called as the stoc
 Hooks then see stock's shapes, and each clip still gets the result that it would get alone.
 """
 
+import math
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -78,21 +79,30 @@ def conv_geometry(model: Any) -> tuple[list[int], list[int]]:
     return [conv.kernel_size[0] for conv in convs], [conv.stride[0] for conv in convs]
 
 
+def samples_per_output(model: Any) -> int:
+    """The step from one frame of the model's output to the next, after any adapter."""
+    config = model.config
+    pooling = config.adapter_stride**config.num_adapter_layers if config.add_adapter else 1
+    return math.prod(conv_geometry(model)[1]) * pooling
+
+
 def _convs(feature_encoder: Any) -> list[Any]:
     return [layer._modules.get("conv") for layer in getattr(feature_encoder, "conv_layers", ())]
 
 
 def _encode_audio(model: Any, audio: Audio, samples: int, frames: Frames) -> Frames:
     module = model.feature_extractor
-    if not routes.feature_encoder(model) or frames.layout.frames == 0:
+    dtype = next(module.parameters()).dtype
+    if frames.layout.frames == 0:
+        return frames.holding(audio.samples.new_zeros(0, model.config.conv_dim[-1], dtype=dtype))
+    if not routes.feature_encoder(model):
         packed = encode_audio(module.conv_layers, audio, frames.layout)
         # Stock does this to the waveform: reentrant checkpointing gives no gradients unless its input needs them.
         return frames.holding(packed.requires_grad_() if module.training and module._requires_grad else packed)
 
-    dtype = next(module.parameters()).dtype
     sees_padding = model.config.feat_extract_norm == "group" and min(audio.lengths) < samples
-    if sees_padding and routes.is_checkpointed(module):
-        # The backward pass would run the first layer again outside `Unpadded`.
+    if sees_padding and (routes.is_checkpointed(module) or type(module) is not stock.Wav2Vec2FeatureEncoder):
+        # `Unpadded` would miss the first layer's second run in the backward pass, and a norm of another class's own.
         clips = [(audio.clip(index), length) for index, length in enumerate(frames.layout.lengths) if length]
         return frames.holding(torch.cat([module(clip[None].to(dtype))[0, :, :length].T for clip, length in clips]))
     with Unpadded(samples, audio.lengths) if sees_padding else nullcontext():

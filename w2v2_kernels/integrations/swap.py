@@ -7,7 +7,7 @@ from torch import nn
 from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
 from . import base_model, heads, parts
-from .binding import bind, stand_in, unbind
+from .binding import bind, foreign_forward, stand_in, unbind
 from .options import GroupNorm, Options
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -60,11 +60,16 @@ def apply(model: Model, parts: str | Iterable[str] | None = None, *, group_norm:
         if unknown := [name for name in names if name not in PARTS]:
             raise ValueError(f"parts must be among {list(PARTS)}, not {unknown}")
         forwards = {cls: forward for name in names for cls, forward in PARTS[name].items()}
-    base_models(model)
+    for base in base_models(model):
+        if options.whole and (type(base).forward is not stock.Wav2Vec2Model.forward or foreign_forward(base)):
+            raise TypeError(
+                f"this {type(base).__name__} has a forward of its own, which packing would bypass. "
+                "Swap `parts` only or, if accelerate has wrapped it, call `apply` before `prepare`"
+            )
     revert(model)
     for module in model.modules():
         for cls, forward in forwards.items():
-            # A subclass with a `forward` of its own keeps it.
+            # A head with a `forward` of its own keeps it.
             if isinstance(module, cls) and type(module).forward is cls.forward:
                 bind(module, forward)
         if isinstance(module, tuple(WHOLE)):

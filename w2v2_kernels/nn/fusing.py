@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from .. import ops
 
@@ -18,6 +19,12 @@ Forwards = dict[str, tuple[Callable, ...]]
 _NORMS = (nn.LayerNorm.forward, nn.GroupNorm.forward)
 FUSED: Forwards = {"conv": (nn.Conv1d.forward,), "layer_norm": _NORMS, "final_layer_norm": _NORMS, "norm": _NORMS}
 """By attribute name, the children that are always fused and the `forward` they must have. Others can be called."""
+
+LINEARS = frozenset(
+    {"q_proj", "k_proj", "v_proj", "out_proj", "intermediate_dense", "output_dense"}
+    | {"projection", "linear_1", "linear_2", "lm_head"}
+)
+"""Wrapped or quantised, these still act frame by frame. A module with no `in_features` might mix clips."""
 
 _RANDOM = frozenset({"encoder", "layers", "attention", "dropout", "intermediate_dropout", "output_dropout"})
 
@@ -31,7 +38,7 @@ def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str
             reason = next(filter(None, (obstacle({name: item}, fused) for item in module)), None)
         elif is_intercepted(module):
             reason = f"{name} has a hook or a replaced forward"
-        elif name in fused and type(module).forward not in fused[name]:
+        elif _is_unknown(name, module, fused):
             reason = f"{name} is a {type(module).__module__}.{type(module).__name__}"
         elif module.training and name in _RANDOM:
             reason = "it is in training mode"
@@ -42,6 +49,12 @@ def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str
     return None
 
 
+def _is_unknown(name: str, module: nn.Module, fused: Forwards) -> bool:
+    if name in fused:
+        return type(module).forward not in fused[name]
+    return name in LINEARS and not hasattr(module, "in_features")
+
+
 def is_intercepted(module: nn.Module) -> bool:
     """Whether a call does more than run the class's `forward`."""
     # `use_kernels=True` sets a forward on every activation that it knows, and that one computes the same.
@@ -50,6 +63,8 @@ def is_intercepted(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if _global_forward_hooks or _global_forward_pre_hooks:
         return True
     return bool(module._forward_hooks) and not all(map(_is_recorder, module._forward_hooks.values()))
 

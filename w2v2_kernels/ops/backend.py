@@ -80,6 +80,11 @@ def dot_precision(dtype: torch.dtype, *, conv: bool) -> str:
     return "tf32" if switch.fp32_precision == "tf32" else "tf32x3"
 
 
+def to_float64(tensor: Tensor) -> Tensor:
+    """On the CPU if its device may have no float64, as Apple's has not."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).double()
+
+
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor`, contiguous and in `dtype`. Looking first is several times cheaper than a `to` that does nothing."""
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..ops.backend import to_float64
 from ..packing import Audio
 
 Item = TypeVar("Item")
@@ -49,14 +50,14 @@ def normalize_(audio: Audio) -> None:
     """
     if not len(audio.samples):
         return
-    lengths = audio.table[:, 1].contiguous()
+    values = to_float64(audio.samples)
+    lengths = audio.table[:, 1].contiguous().to(values.device)
     clip = torch.repeat_interleave(lengths.int(), output_size=len(audio.samples))
 
     def mean(values: Tensor) -> Tensor:
         # Checking the lengths would wait for the GPU.
         return torch.segment_reduce(values, "mean", lengths=lengths, unsafe=True)
 
-    values = audio.samples.double()
     values = values - mean(values).index_select(0, clip)
     scale = (mean(values.square()) + _VARIANCE_FLOOR).rsqrt()
-    torch.mul(values, scale.index_select(0, clip), out=audio.samples)
+    audio.samples.copy_(values.mul_(scale.index_select(0, clip)).float())

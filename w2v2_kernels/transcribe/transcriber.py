@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self, overload
 
 import numpy as np
@@ -11,21 +12,22 @@ from torch import Tensor
 from transformers import Wav2Vec2ForCTC
 
 from ..ctc import CTCDecoder, Transcript
-from ..integrations.packed_ctc import packed_logits
-from ..integrations.stages import conv_geometry
+from ..integrations.packed_ctc import input_device, packed_logits
+from ..integrations.stages import conv_geometry, samples_per_output
 from ..ops import NonFiniteLogits
 from . import batching, checkpoints
 from .sources import AudioError, Clip, Source, load
 
 CPU_BATCH_FRAMES = 2048
 GPU_BATCH_FRAMES = 32768
+_ONE_SOURCE = (str, os.PathLike, np.ndarray, Tensor)
 
 
 class Transcriber:
     """Audio files and arrays in, transcripts out. Each clip gets the text that it would get alone.
 
     Args:
-        model: A `Wav2Vec2ForCTC`, on its device and in its dtype. It is put in eval mode, and need not be swapped.
+        model: A `Wav2Vec2ForCTC`, on its device and in its dtype. It need not be swapped, and runs in eval mode.
         processor: Its processor, which has a `feature_extractor` and a `tokenizer`.
         batch_frames: How many of the encoder's frames, usually 50 a second, go through the model together. This sets
             the memory in use. A longer clip goes alone.
@@ -36,16 +38,15 @@ class Transcriber:
             raise TypeError(f"the model must be a Wav2Vec2ForCTC, not a {type(model).__name__}")
         if batch_frames is not None and batch_frames < 1:
             raise ValueError(f"batch_frames must be positive, not {batch_frames}")
-        self.model = model.eval() if model.training else model
-        self.batch_frames = batch_frames or (GPU_BATCH_FRAMES if model.device.type == "cuda" else CPU_BATCH_FRAMES)
+        self.model = model
+        on_gpu = input_device(model).type == "cuda"
+        self.batch_frames = batch_frames or (GPU_BATCH_FRAMES if on_gpu else CPU_BATCH_FRAMES)
         self.sampling_rate: int = processor.feature_extractor.sampling_rate
         self._normalize = processor.feature_extractor.do_normalize
         self._hop = math.prod(conv_geometry(model.wav2vec2)[1])
-        config = model.config
-        pooling = config.adapter_stride**config.num_adapter_layers if config.add_adapter else 1
-        frame_seconds = self._hop * pooling / self.sampling_rate
+        frame_seconds = samples_per_output(model.wav2vec2) / self.sampling_rate
         self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, frame_seconds=frame_seconds)
-        self.decoder.vocabulary.check(config.vocab_size)
+        self.decoder.vocabulary.check(model.config.vocab_size)
 
     @classmethod
     def from_pretrained(
@@ -83,7 +84,7 @@ class Transcriber:
         Raises:
             AudioError: For the first input that cannot be transcribed.
         """
-        if isinstance(audio, str | os.PathLike | np.ndarray | Tensor):
+        if isinstance(audio, _ONE_SOURCE):
             return self([audio])[0]
         transcripts = []
         for result in self.each(audio):
@@ -92,8 +93,9 @@ class Transcriber:
             transcripts.append(result)
         return transcripts
 
-    def each(self, sources: Iterable[Source]) -> Iterator[Transcript | AudioError]:
+    def each(self, audio: Source | Iterable[Source]) -> Iterator[Transcript | AudioError]:
         """In order and a batch at a time, each input's transcript or the reason why it has none."""
+        sources = [audio] if isinstance(audio, _ONE_SOURCE) else audio
         loaded = (load(source, index, self.sampling_rate) for index, source in enumerate(sources))
         for batch in batching.batches(loaded, self._frames, self.batch_frames):
             results = iter(self._transcribe([item for item in batch if isinstance(item, Clip)]))
@@ -107,10 +109,11 @@ class Transcriber:
     def _transcribe(self, clips: list[Clip]) -> Iterable[Transcript | AudioError]:
         if not clips:
             return []
-        audio = batching.pack([clip.samples for clip in clips], self.model.device)
+        audio = batching.pack([clip.samples for clip in clips], input_device(self.model))
         if self._normalize:
             batching.normalize_(audio)
-        logits, layout = packed_logits(self.model, audio)
+        with _in_eval_mode(self.model):
+            logits, layout = packed_logits(self.model, audio)
         try:
             return self.decoder.greedy(logits, layout)
         except NonFiniteLogits:
@@ -125,3 +128,16 @@ class Transcriber:
                 return AudioError(f"{clip.name}: the audio holds NaN or infinity")
             advice = "; try bfloat16 or float32" if logits.dtype == torch.float16 else ""
             return AudioError(f"{clip.name}: the model gave NaN or infinity{advice}")
+
+
+@contextmanager
+def _in_eval_mode(model: Any) -> Iterator[None]:
+    """A model that is being trained, as in a `Trainer` callback, is handed back as it was."""
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -56,6 +56,9 @@ def first_conv(
     if isinstance(norm, ClipAffine):
         if not norm.scale.shape == norm.shift.shape == (layout.clips, weight.shape[0]):
             raise ValueError("the folded group norm is for other clips or another weight")
+        if bias is not None and backend.needs_grad(bias):
+            # Its gradient is zero, but DDP refuses a parameter that gets none.
+            norm = ClipAffine(norm.scale, norm.shift + 0 * bias)
         bias, scale, shift = None, norm.scale[0], norm.shift[0]
     else:
         scale, shift = norm.weight, norm.bias

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...packing import Audio, Layout
+from ..backend import to_float64
 from ..layer_norm import Norm
 from ..linear.plain import linear
 
@@ -29,17 +30,17 @@ def fold_group_norm(audio: Audio, weight: Tensor, stride: int, norm: Norm) -> Cl
     taps = weight.shape[1]
     means, covariances = [], []
     for clip, length in enumerate(audio.lengths):
-        samples = F.pad(audio.clip(clip).to(weight.dtype).double(), (0, max(0, taps - length)))
+        samples = F.pad(to_float64(audio.clip(clip).to(weight.dtype)), (0, max(0, taps - length)))
         patches = samples.unfold(0, taps, stride)
         means.append(patches.mean(0))
         centred = patches - means[-1]
         covariances.append(centred.T @ centred / len(patches))
-    exact = weight.double()
+    exact = to_float64(weight)
     variance = ((exact @ torch.stack(covariances)) * exact).sum(2)
-    scale = norm.weight * torch.rsqrt(variance + norm.eps)
-    shift = norm.bias - scale * (torch.stack(means) @ exact.T)
+    scale = to_float64(norm.weight) * torch.rsqrt(variance + norm.eps)
+    shift = to_float64(norm.bias) - scale * (torch.stack(means) @ exact.T)
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    return ClipAffine(scale.to(dtype), shift.to(dtype))
+    return ClipAffine(scale.to(dtype).to(weight.device), shift.to(dtype).to(weight.device))
 
 
 def first_conv(
