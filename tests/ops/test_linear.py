@@ -81,6 +81,18 @@ def test_strided_conv(route, dtype, frames, taps, stride):
     route.assert_ran("_product")
 
 
+@pytest.mark.parametrize(("frames", "tma"), [(802, True), (801, False)], ids=["whole strides", "half a stride over"])
+def test_tma_is_given_no_overlapping_rows_and_nothing_past_the_input(triton_route, frames, tma):
+    triton_route.pretend(capability=90, multiprocessors=4)
+    x, weight = triton_route.randn(frames, 64, dtype=torch.float16), triton_route.randn(40, 64, 3, dtype=torch.float16)
+    found = ops.strided_conv(x, weight.mT, None, 2)
+    assert_op(found, lambda x, w: F.conv1d(x.T, w, stride=2).T, x, weight, dtype=torch.float16)
+    [(_, launch)] = triton_route.launches
+    assert launch["TMA"] == tma
+    if tma:
+        assert (list(launch["x"].shape), list(launch["x"].strides)) == ([401, 128], [128, 1])
+
+
 def test_shapes_are_checked():
     with pytest.raises(ValueError, match=r"weight \[out, in\]"):
         ops.linear(torch.ones(2, 3), torch.ones(4, 5))

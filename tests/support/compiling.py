@@ -15,6 +15,8 @@ import tempfile
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import LazyDict
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import w2v2_kernels as wk
 from bench.workloads import meta_model
@@ -24,13 +26,14 @@ from w2v2_kernels.ops.launch import OPTIONS, Kernel
 from .greedy_launches import launch_greedy_kernels
 
 MULTIPROCESSORS = {80: 108, 86: 84, 90: 132}
+STREAM = 7
 
 
 class Driver:
-    """As much of a Triton driver as compiling needs."""
+    """A Triton driver that compiles for a GPU, and keeps the arguments of each launch in place of making it."""
 
     def __init__(self, capability):
-        self.capability = capability
+        self.capability, self.utils, self.launches = capability, self, []
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
@@ -39,21 +42,42 @@ class Driver:
         return 0
 
     def get_current_stream(self, device):
-        return 0
+        return STREAM
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 2**20}
+
+    def load_binary(self, name, binary, shared, device):
+        return None, binary, 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: self.launches.append(arguments)
 
 
 def pretend(capability):
-    """From here on a launch only compiles. Returns the dictionary in which the compiled kernels collect."""
-    compiled = {}
+    """From here on a launch only compiles. Returns the dictionary in which the compiled kernels collect.
 
-    def compile_only(kernel, gpu, grid, **arguments):
-        binary = kernel.jit.warmup(grid=grid, **arguments, **OPTIONS)
+    Each launch is made twice: through Triton, and by our short cut, which must hand the driver just the same.
+    """
+    driver, compiled, launch = Driver(capability), {}, Kernel.__call__
+
+    def comparable(arguments):
+        unique = (torch.Tensor, TensorDescriptor)
+        return [id(one) if isinstance(one, unique) else one for one in arguments if not isinstance(one, LazyDict)]
+
+    def launch_both_ways(kernel, gpu, grid, **arguments):
+        launch(kernel, gpu, grid, **arguments)
+        launch(kernel, gpu, grid, **arguments)
+        binary = kernel.jit[grid](**arguments, **OPTIONS)
+        assert comparable(driver.launches[-2]) == comparable(driver.launches[-1]), kernel.name
         settings = {name: value for name, value in arguments.items() if name.isupper() or name.startswith("num_")}
         compiled[binary.hash] = binary, settings
 
-    triton.runtime.driver.set_active(Driver(capability))
+    triton.runtime.driver.set_active(driver)
     backend.probe = lambda device: backend.Gpu(0, capability, MULTIPROCESSORS[capability])
-    Kernel.__call__ = compile_only
+    torch.cuda.current_device = driver.get_current_device
+    torch._C._cuda_getCurrentRawStream = driver.get_current_stream
+    Kernel.__call__ = launch_both_ways
     return compiled
 
 

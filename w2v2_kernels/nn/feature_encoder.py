@@ -57,18 +57,21 @@ def encode_audio(layers: Any, audio: Audio, layout: Layout) -> Tensor:
         norm = ops.fold_group_norm(audio, weight, stride, first.layer_norm)
     weights = [_taps_first(conv.weight, dtype) for conv in convs[1:]]
 
-    # In rows of the first layer's output: the step from one frame to the next, and all that one frame sees.
-    hop = field = 1
+    # In rows of the first layer's output: the step from one frame to the next, and all that one frame sees. `span` is
+    # that with each layer's input rounded up to whole strides, which lets TMA read it.
+    hop = field = span = 1
     for conv in convs[1:]:
-        field += (conv.kernel_size[0] - 1) * hop
-        hop *= conv.stride[0]
+        taps, step = conv.kernel_size[0], conv.stride[0]
+        field += (taps - 1) * hop
+        span += (taps + -taps % step - 1) * hop
+        hop *= step
     gap = (field - 1) // hop
     slots = layout.frames + (layout.clips - 1) * gap
 
     slabs = []
     size = _slab_size(weight.device)
     for slot in range(0, slots, size):
-        slab = ops.Slab(slot, (min(size, slots - slot) - 1) * hop + field, hop, gap)
+        slab = ops.Slab(slot, (min(size, slots - slot) - 1) * hop + span, hop, gap)
         gelu = is_gelu(first.activation)
         x = ops.first_conv(audio, layout, slab, weight, convs[0].bias, stride, norm, gelu=gelu)
         x = x if gelu else first.activation(x)

@@ -34,10 +34,11 @@ class Tiles(NamedTuple):
 
 @functools.cache
 def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
-    parts = (64, power_of_two(head - 64, 16)) if 64 < head <= 96 else (power_of_two(head, 16), 0)
+    whole, split = (power_of_two(head, 16), 0), (64, power_of_two(head - 64, 16))
     if dtype == torch.float32:
-        # Three products per dot need so many registers that anything more spills.
-        return Tiles(*parts, 64 if gpu.hopper or head <= 96 else 32, 32 if head <= 64 else 16, 4, 2, PEEL=False)
+        # Three products per dot need so many registers that anything larger spills.
+        return Tiles(*whole, 64, 32, 4, 2, PEEL=False) if head <= 64 else Tiles(*split, 64, 16, 4, 2, PEEL=False)
+    parts = split if 64 < head <= 96 else whole
     return Tiles(*parts, 128, 64 if gpu.hopper or head <= 96 else 32, 8, 3)
 
 

@@ -54,7 +54,8 @@ _compiled_in_both_sizes: set[tuple] = set()
 def product(
     gpu: Gpu, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gelu: bool, precision: str
 ) -> Tensor:
-    (rows, k), n, parts, stride = x.shape, weights[0].shape[0], len(weights), x.stride(0)
+    (rows, k), n, parts = x.shape, weights[0].shape[0], len(weights)
+    stride = x.stride(0) or k  # A single row may have any stride.
     out = x.new_empty(parts, rows, n)
     bias = [None if vector is None else vector.contiguous() for vector in biases] + [None, None]
 
@@ -63,6 +64,7 @@ def product(
         if settings.TMA:
             height, width, depth = settings[:3]
             blocks = [[height, depth], [1, height, width // settings.SPLIT], *[[width, depth]] * parts]
+            operands[0] = x.as_strided(apart, (stride, 1))
             operands[: len(blocks)] = map(TensorDescriptor.from_tensor, operands, blocks)
         if settings.RESIDENT:
             programs = min(programs, max(1, settings.RESIDENT * gpu.multiprocessors // parts))
@@ -77,6 +79,10 @@ def product(
     # TMA and wide loads need every row to start on 16 bytes.
     if (k | n | stride) % 8 or any(operand.data_ptr() % 16 for operand in (x, *weights)):
         large = small
+    # TMA's rows may not overlap. It sees x cut at the stride, and a longer row of ours goes on in its next one.
+    apart = rows + (k - 1) // stride, min(k, stride)
+    if large.TMA and k > stride and ((k | stride) % large.BLOCK_K or _room(x) < apart[0] * stride):
+        large = large._replace(TMA=False, SPLIT=1, RESIDENT=0)
     chosen, other = (large, small) if 2 * parts * large.covering(rows, n) >= gpu.multiprocessors else (small, large)
     launch(chosen, chosen.covering(rows, n))
     variant = gpu, large, x.dtype, bias[0] is None or bias[0].dtype, k, n, stride, parts, gelu, precision
@@ -84,6 +90,11 @@ def product(
         launch(other, 0)  # An empty launch compiles, so that no later batch has to wait for that.
         _compiled_in_both_sizes.add(variant)
     return out
+
+
+def _room(x: Tensor) -> int:
+    """Elements from the start of `x` to the end of its storage."""
+    return x.untyped_storage().nbytes() // x.element_size() - int(x.storage_offset())
 
 
 @Kernel
@@ -152,7 +163,7 @@ def _load(
     TMA: tl.constexpr,
 ) -> tl.tensor:
     if TMA:
-        return matrix.load([row, k])
+        return matrix.load([row + k // STRIDE, k % STRIDE] if K > STRIDE else [row, k])
     else:
         # Rows past the end repeat the last one, which saves a mask. Their results are not stored.
         down = tl.minimum(tl.arange(0, BLOCK_ROWS), rows - 1 - row)[:, None]
