@@ -73,7 +73,8 @@ def run(
 
 def conv_geometry(model: Any) -> tuple[list[int], list[int]]:
     """Kernel sizes and strides. The modules outrank the config: people shorten a stride to get more frames."""
-    convs = [module for module in _convs(model.feature_extractor) if isinstance(module, torch.nn.Conv1d)]
+    layers = getattr(model.feature_extractor, "conv_layers", ())
+    convs = [conv for layer in layers if isinstance(conv := layer._modules.get("conv"), torch.nn.Conv1d)]
     if len(convs) != len(model.config.conv_kernel):
         return model.config.conv_kernel, model.config.conv_stride
     return [conv.kernel_size[0] for conv in convs], [conv.stride[0] for conv in convs]
@@ -84,10 +85,6 @@ def samples_per_output(model: Any) -> int:
     config = model.config
     pooling = config.adapter_stride**config.num_adapter_layers if config.add_adapter else 1
     return math.prod(conv_geometry(model)[1]) * pooling
-
-
-def _convs(feature_encoder: Any) -> list[Any]:
-    return [layer._modules.get("conv") for layer in getattr(feature_encoder, "conv_layers", ())]
 
 
 def _encode_audio(model: Any, audio: Audio, samples: int, frames: Frames) -> Frames:

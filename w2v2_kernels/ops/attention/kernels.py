@@ -37,7 +37,9 @@ def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
     whole, split = (power_of_two(head, 16), 0), (64, power_of_two(head - 64, 16))
     if dtype == torch.float32:
         # Three products per dot need so many registers that anything larger spills.
-        return Tiles(*whole, 64, 32, 4, 2, PEEL=False) if head <= 64 else Tiles(*split, 64, 16, 4, 2, PEEL=False)
+        if head <= 64:
+            return Tiles(*whole, 64, 32, 4, 2, PEEL=False)
+        return Tiles(*split, 64 if gpu.hopper or head <= 80 else 32, 16, 4, 2, PEEL=False)
     parts = split if 64 < head <= 96 else whole
     return Tiles(*parts, 128, 64 if gpu.hopper or head <= 96 else 32, 8, 3)
 

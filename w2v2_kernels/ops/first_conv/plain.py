@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...packing import Audio, Layout
-from ..backend import to_float64
+from ..backend import needs_grad, to_float64
 from ..layer_norm import Norm
 from ..linear.plain import linear
 
@@ -77,6 +77,10 @@ def first_conv(
 
 
 def _scaled(patches: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, gelu: bool) -> Tensor:
-    # The shift can cancel most of the product, so neither may be rounded to half precision.
+    # The shift can cancel most of the product, so that is not rounded to half precision. Nor is the scale folded into
+    # the weights: their taps cancel too, and rounding them again triples the model's error on mains hum.
     with torch.autocast(patches.device.type, enabled=False):
-        return linear(patches.to(scale.dtype), weight * scale[:, None], shift, gelu).to(weight.dtype)
+        out = linear(patches.to(scale.dtype), weight.to(scale.dtype), None, False)
+        # In place where possible, since a CPU is bound by memory here.
+        out = torch.addcmul(shift, out, scale, out=None if needs_grad(out, scale, shift) else out)
+        return (torch.ops.aten.gelu_(out) if gelu else out).to(weight.dtype)
