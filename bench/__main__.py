@@ -12,7 +12,8 @@ from pathlib import Path
 
 _HEADLINE = "bfloat16 and not 1b"
 PARTS = {
-    "tests": ["tests", "-m", "not slow", "-k", "not plain"],
+    "tests": ["tests", "-m", "not slow", "-k", "not plain", "--ignore=tests/test_transcriber_files.py"],
+    "weights": ["tests/test_real_weights.py"],
     "kernels": ["bench/test_kernels.py", "-k", _HEADLINE],
     "models": ["bench/test_model.py::test_half", "-k", _HEADLINE],
     "float32": ["bench/test_model.py::test_float32"],
@@ -20,7 +21,7 @@ PARTS = {
     "1b": ["bench", "-k", "bfloat16 and 1b"],
     "cpu": ["bench/test_model.py", "-k", "cpu"],
 }
-DEFAULT = ["tests", "kernels", "models", "float32"]
+DEFAULT = ["tests", "weights", "kernels", "models", "float32"]
 
 
 def pytest(*arguments, **options):
@@ -30,7 +31,7 @@ def pytest(*arguments, **options):
 
 def run(part):
     workers = str(max(1, min(8, (os.cpu_count() or 1) // 2)))
-    if part == "tests":
+    if part in ("tests", "weights"):
         return pytest(*PARTS[part], "-n", workers)
     if part == "cpu":
         return pytest(*PARTS[part], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})

@@ -37,6 +37,8 @@ class Route:
 
     def pretend(self, capability, multiprocessors):
         """Choose launch settings as on another GPU."""
+        if self.name == "cuda" and capability > 10 * torch.cuda.get_device_capability()[0]:
+            pytest.skip("the settings are for a newer GPU than this one")
         self._patch.setattr(backend, "probe", lambda device: backend.Gpu(0, capability, multiprocessors))
 
     def randn(self, *shape, dtype=torch.float32, scale=1.0):

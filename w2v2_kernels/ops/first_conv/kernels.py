@@ -9,8 +9,6 @@ patches straight from the waveform, and walks over the channels. The product is 
 simply done twice, first for the statistics.
 """
 
-import functools
-
 import torch
 import torch.nn.functional as F
 import triton
@@ -25,11 +23,7 @@ from ..primitives import gelu, locate
 from .plain import ClipAffine, Slab
 
 SPLITS = 16
-
-
-@functools.cache
-def tiles(dtype: torch.dtype, layer_norm: bool) -> dict[str, int]:
-    return {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 2}
+TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 2}
 
 
 def fold_group_norm(gpu: Gpu, audio: Audio, weight: Tensor, stride: int, norm: Norm) -> ClipAffine:
@@ -64,15 +58,14 @@ def first_conv(
     width = power_of_two(taps, 16)
     scale, shift, eps = (*norm, 0.0) if isinstance(norm, ClipAffine) else (norm.weight, norm.bias, norm.eps)
     layer_norm = not isinstance(norm, ClipAffine)
-    settings = tiles(weight.dtype, layer_norm)
     out = weight.new_empty(slab.rows, channels)
     _first_conv(
-        gpu, (cdiv(slab.rows, slab.rows_per_slot), cdiv(slab.rows_per_slot, settings["BLOCK_M"])),
+        gpu, (cdiv(slab.rows, slab.rows_per_slot), cdiv(slab.rows_per_slot, TILES["BLOCK_M"])),
         samples=audio.samples, spans=audio.table, offsets=layout.offsets, weight=F.pad(weight, (0, width - taps)),
         bias=None if bias is None else bias.contiguous(), scale=scale.contiguous(), shift=shift.contiguous(), out=out,
         clips=layout.clips, first_slot=slab.first_slot, rows=slab.rows, eps=eps,
         CHANNELS=channels, TAPS=taps, STRIDE=stride, WIDTH=width, ROWS_PER_SLOT=slab.rows_per_slot, GAP=slab.gap,
-        LAYER_NORM=layer_norm, GELU=gelu, **settings,
+        LAYER_NORM=layer_norm, GELU=gelu, **TILES,
     )  # fmt: skip
     return out
 

@@ -9,6 +9,7 @@ TMA; the others launch a program per tile and use pointers, which costs the host
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,7 +49,12 @@ def tiles(gpu: Gpu, precision: str) -> tuple[Tiles, Tiles]:
     return Tiles(64, 64, 64, 4, 4), Tiles(128, 128, 32, 4, 4)
 
 
-_compiled_in_both_sizes: set[tuple] = set()
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.ready: set[tuple] = set()
+
+
+_thread = _PerThread()
 
 
 def product(
@@ -83,12 +89,15 @@ def product(
     apart = rows + (k - 1) // stride, min(k, stride)
     if large.TMA and k > stride and ((k | stride) % large.BLOCK_K or _room(x) < apart[0] * stride):
         large = large._replace(TMA=False, SPLIT=1, RESIDENT=0)
-    chosen, other = (large, small) if 2 * parts * large.covering(rows, n) >= gpu.multiprocessors else (small, large)
-    launch(chosen, chosen.covering(rows, n))
     variant = gpu, large, x.dtype, bias[0] is None or bias[0].dtype, k, n, stride, parts, gelu, precision
-    if variant not in _compiled_in_both_sizes:
-        launch(other, 0)  # An empty launch compiles, so that no later batch has to wait for that.
-        _compiled_in_both_sizes.add(variant)
+    if variant not in _thread.ready:
+        # Empty launches compile both sizes now, so that no later batch has to wait for that. The first also gives this
+        # thread its CUDA context, which Triton 3.6 does not do before it asks the driver for a TMA descriptor.
+        launch(small, 0)
+        launch(large, 0)
+        _thread.ready.add(variant)
+    chosen = large if 2 * parts * large.covering(rows, n) >= gpu.multiprocessors else small
+    launch(chosen, chosen.covering(rows, n))
     return out
 
 

@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
 
 
 @functools.cache
-def tiles(gpu: Gpu, dtype: torch.dtype, group: int) -> Tiles:
+def tiles(gpu: Gpu, dtype: torch.dtype) -> Tiles:
     if dtype == torch.float32:
         return Tiles(4, 16, 128, 32, 8, 3)
     return Tiles(8, 16, 128, 64, 4, 3) if gpu.hopper else Tiles(8, 16, 128, 32, 4, 4)
@@ -54,7 +54,7 @@ def positional_conv(
     x, weight, dtype = x.contiguous(), weight.contiguous(), product_dtype(weight)
     channels, group, taps = weight.shape
     groups = channels // group
-    settings = tiles(gpu, dtype, group)
+    settings = tiles(gpu, dtype)
     fold = settings.FOLD
     pitch = cdiv(group, 8) * 8  # Every shift of a filter must start on 16 bytes.
     depth = cdiv((taps + fold - 1) * pitch, settings.BLOCK_K) * settings.BLOCK_K
