@@ -49,7 +49,7 @@ def test_half(race, name, dtype, batch):
     def rivals(stock, rows):
         found = {"eager": peers.eager(stock), "compile": peers.compiled(stock)}
         if batch == "single":
-            found["compile, graph"] = peers.graphed(found["compile"], rows)
+            found["sdpa, graph"] = peers.graphed(stock, rows)
         return found
 
     options = {"rounds": 40} if batch == "single" else {"rounds": 9, "memory": ["sdpa"]}

@@ -90,7 +90,7 @@ def _slab_size(device: torch.device) -> int:
     gpu = backend.probe(device)
     if isinstance(gpu, str):
         return CPU_SLAB if device.type == "cpu" else 4096
-    # Every layer then has whole waves of 128 x 256 tiles. One frame fewer leaves room for the overlap.
+    # Every layer then has whole waves of tiles. One frame fewer leaves room for the overlap.
     return 64 * gpu.multiprocessors - 1
 
 

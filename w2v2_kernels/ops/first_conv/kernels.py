@@ -23,7 +23,7 @@ from ..primitives import gelu, locate
 from .plain import ClipAffine, Slab
 
 SPLITS = 16
-TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 2}
+TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 1}
 
 
 def fold_group_norm(gpu: Gpu, audio: Audio, weight: Tensor, stride: int, norm: Norm) -> ClipAffine:

@@ -43,9 +43,10 @@ class Tiles(NamedTuple):
 def tiles(gpu: Gpu, precision: str) -> tuple[Tiles, Tiles]:
     """Settings for products too small to fill the GPU, and for the rest."""
     if precision != "ieee":
-        return Tiles(64, 64, 32, 4, 3), Tiles(128, 64, 32, 8, 3)
+        return Tiles(64, 64, 32, 4, 3), Tiles(128, 128 if gpu.hopper else 64, 32, 8, 3)
     if gpu.hopper:
-        return Tiles(64, 64, 128, 4, 4), Tiles(128, 256, 64, 8, 3, TMA=True, SPLIT=2, RESIDENT=1)
+        # Two programs to a multiprocessor, so that one multiplies while the other is in its epilogue.
+        return Tiles(64, 128, 64, 4, 5), Tiles(128, 128, 64, 4, 3, TMA=True, SPLIT=2, RESIDENT=2)
     return Tiles(64, 64, 64, 4, 4), Tiles(128, 128, 32, 4, 4)
 
 

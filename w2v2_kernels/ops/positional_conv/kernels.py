@@ -35,10 +35,13 @@ class Tiles(NamedTuple):
 
 
 @functools.cache
-def tiles(gpu: Gpu, dtype: torch.dtype) -> Tiles:
+def tiles(gpu: Gpu, dtype: torch.dtype, group: int) -> Tiles:
     if dtype == torch.float32:
         return Tiles(4, 16, 128, 32, 8, 3)
-    return Tiles(8, 16, 128, 64, 4, 3) if gpu.hopper else Tiles(8, 16, 128, 32, 4, 4)
+    if not gpu.hopper:
+        return Tiles(8, 16, 128, 32, 4, 4)
+    # Wider blocks of channels need less folding, but only suit groups that nearly fill them.
+    return Tiles(4, 64, 128, 64, 8, 4) if -group % 64 <= 8 else Tiles(8, 16, 256, 64, 8, 4)
 
 
 def positional_conv(
@@ -54,7 +57,7 @@ def positional_conv(
     x, weight, dtype = x.contiguous(), weight.contiguous(), product_dtype(weight)
     channels, group, taps = weight.shape
     groups = channels // group
-    settings = tiles(gpu, dtype)
+    settings = tiles(gpu, dtype, group)
     fold = settings.FOLD
     pitch = cdiv(group, 8) * 8  # Every shift of a filter must start on 16 bytes.
     depth = cdiv((taps + fold - 1) * pitch, settings.BLOCK_K) * settings.BLOCK_K
