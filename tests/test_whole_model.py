@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import Wav2Vec2Model
+from transformers import Wav2Vec2Config, Wav2Vec2Model
 
 import w2v2_kernels as wk
 from w2v2_kernels.nn import feature_encoder
@@ -174,6 +174,11 @@ def test_strided_inputs_are_as_dense_copies_and_unchanged(route, view):
     with torch.no_grad():
         assert model(rows, mask).logits.equal(model(*dense).logits)
     assert rows.equal(dense[0]) and mask.equal(dense[1])
+
+
+def test_convolutions_of_full_width_keep_the_tolerance(native):
+    stock, clips = Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=1)).eval(), noise(16_000)
+    assert_as_alone(call(swapped(stock, native), clips).last_hidden_state, stock, clips)
 
 
 def test_two_threads_on_one_model(native):

@@ -70,6 +70,9 @@ def _layer_norm(
         tl.store(total + at, values, inside)
 
     values = tl.where(real, values - tl.div_rn(tl.sum(values, 1, keep_dims=True), 1.0 * CHANNELS), 0.0)
+    if x.dtype.element_ty == tl.float32:
+        # What rounding left of a large mean would show in float32.
+        values = tl.where(real, values - tl.sum(values, 1, keep_dims=True) * (1 / CHANNELS), 0.0)
     variance = tl.sum(values * values, 1, keep_dims=True) * (1 / CHANNELS)
     values = values * tl.rsqrt(variance + eps) * scale + shift
     if GELU:
