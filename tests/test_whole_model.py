@@ -74,9 +74,11 @@ def test_padding_does_not_matter(native, kind, seconds, fill):
 
 @kinds
 def test_silence_offset_hum_and_int16_scale(route, kind):
-    stock, (normal,) = stock_model(kind, num_hidden_layers=1), noise(1600)
-    hum = torch.sin(torch.arange(1600) * (2 * torch.pi * 50 / 16_000))
-    clips = [torch.zeros(1600), 5 + 0.01 * normal, hum, 8000 * normal, normal]
+    # Each clip is compared by itself, and a few frames are too few to measure an error on.
+    samples = 1600 if route.interpreted else 16_000
+    stock, (normal,) = stock_model(kind, num_hidden_layers=1), noise(samples)
+    hum = torch.sin(torch.arange(samples) * (2 * torch.pi * 50 / 16_000))
+    clips = [torch.zeros(samples), 5 + 0.01 * normal, hum, 8000 * normal, normal]
     logits = call(swapped(stock, route), clips).logits
     for row, clip in zip(logits, clips, strict=True):
         assert_as_alone(row[None], stock, [clip])
