@@ -50,10 +50,16 @@ def test_padded_logits_are_a_confident_blank(native, kwargs):
 
 def test_ctc_loss_is_the_sum_over_clips_alone(native):
     stock, clips = stock_model(ctc_loss_reduction="sum"), noise(*LENGTHS)
-    labels = torch.tensor([[1, 2, 2, 5], [4, 7, -100, -100]], device=native.device)
-    loss = call(swapped(stock, native), clips, labels=labels).loss
-    same, exact = alone(stock, clips, lambda m, i, row: m(row, labels=labels[i, None]).loss, native.device)
-    assert_parity(loss, sum(same), sum(exact))
+    # One number is too few to measure an error on: stock's can be zero by chance.
+    draws = torch.randint(4, 12, (12, 2, 4), device=native.device)
+    draws[:, 1, 2:] = -100
+    model = swapped(stock, native)
+    losses = torch.stack([call(model, clips, labels=labels).loss for labels in draws])
+
+    def each_draw(reference, index, row):
+        return torch.stack([reference(row, labels=labels[index, None]).loss for labels in draws])
+
+    assert_parity(losses, *map(sum, alone(stock, clips, each_draw, native.device)))
 
 
 @kinds
