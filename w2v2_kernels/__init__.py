@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import nn, ops
-    from .ctc import CTCDecoder, Transcript, Word
+    from .ctc import CTCDecoder, LanguageModel, Transcript, Word
     from .integrations import apply, explain, register, revert
     from .packing import Audio, Capacity, Layout
     from .transcribe import Transcriber
@@ -17,6 +17,7 @@ _HOMES = {
     "Audio": "packing",
     "CTCDecoder": "ctc",
     "Capacity": "packing",
+    "LanguageModel": "ctc",
     "Layout": "packing",
     "Transcriber": "transcribe",
     "Transcript": "ctc",
@@ -30,6 +31,7 @@ __all__ = [
     "Audio",
     "CTCDecoder",
     "Capacity",
+    "LanguageModel",
     "Layout",
     "Transcriber",
     "Transcript",

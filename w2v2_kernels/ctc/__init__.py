@@ -1,6 +1,7 @@
-"""From CTC logits to text. Nothing here imports transformers."""
+"""From CTC logits to text. Only loading a tokenizer by name imports transformers."""
 
 from .decoder import CTCDecoder
+from .language_model import LanguageModel
 from .transcript import Transcript, Word
 
-__all__ = ["CTCDecoder", "Transcript", "Word"]
+__all__ = ["CTCDecoder", "LanguageModel", "Transcript", "Word"]

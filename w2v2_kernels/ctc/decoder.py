@@ -1,21 +1,29 @@
-"""`CTCDecoder`: a vocabulary, and the ways to decode logits with it."""
+"""`CTCDecoder`: a vocabulary, a language model if there is one, and the ways to decode logits with them."""
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, Self, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.logits import check_logits, frame_counts
 from ..packing import Layout, Lengths
-from .tokenizer import describe
+from . import drop_in, pretrained
+from .beam import BeamSearch, Found
+from .language_model import LanguageModel, Name
+from .options import BeamOptions, to_native
+from .tokenizer import describe, load_tokenizer
 from .transcript import Transcript
 from .vocabulary import Vocabulary
 
 FRAME_SECONDS = 0.02
 """Wav2Vec2's 320 samples at 16 kHz."""
+
+Logits = Tensor | np.ndarray
 
 
 class CTCDecoder:
@@ -26,6 +34,7 @@ class CTCDecoder:
     Args:
         labels: Each token's text, in the order of the logits. Subwords may be marked with "▁" or with "##".
         blank: The index of the blank.
+        lm: For beam search: a `LanguageModel`, its file, or a folder or Hub repository that has one.
         word_delimiter: The label that ends a word. A space always does.
         frame_seconds: The time from one frame to the next.
         spare: Labels at the end for which the model may have no logits, beside those of the form `<x>` or `[x]`.
@@ -37,6 +46,7 @@ class CTCDecoder:
         labels: Sequence[str],
         blank: int = 0,
         *,
+        lm: LanguageModel | Name | None = None,
         word_delimiter: str | None = "|",
         frame_seconds: float = FRAME_SECONDS,
         spare: Collection[str] = (),
@@ -44,29 +54,175 @@ class CTCDecoder:
     ) -> None:
         self.vocabulary = Vocabulary(labels, blank, word_delimiter, spare, tidy)
         self.frame_seconds = frame_seconds
+        if lm is not None:
+            self._lm = LanguageModel.of(lm)
+            self._search = BeamSearch(self.vocabulary, self._lm)  # Now, so that a model that does not fit is refused.
+
+    _lm: LanguageModel | None = None
 
     @classmethod
-    def from_tokenizer(cls, tokenizer: Any, *, frame_seconds: float = FRAME_SECONDS) -> Self:
+    def from_tokenizer(
+        cls, tokenizer: Any, lm: LanguageModel | Name | None = None, *, frame_seconds: float = FRAME_SECONDS
+    ) -> Self:
         """A decoder that writes what `tokenizer.batch_decode` would, in the tokenizer's present language.
 
         The pad token is the blank. A processor serves as well as its tokenizer.
         """
-        return cls(**describe(tokenizer), frame_seconds=frame_seconds)
+        return cls(**describe(tokenizer), lm=lm, frame_seconds=frame_seconds)
 
-    def greedy(self, logits: Tensor | np.ndarray, lengths: Lengths | Layout | None = None) -> list[Transcript]:
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: Name,
+        lm: LanguageModel | Name | bool = True,
+        *,
+        frame_seconds: float = FRAME_SECONDS,
+        **hub: Any,
+    ) -> Self:
+        """The decoder of a checkpoint on the Hugging Face Hub or in a folder: its `alphabet.json`, or else its tokenizer.
+
+        Args:
+            lm: True for the checkpoint's own language model if it has one, False for none, or another.
+            hub: `revision`, `cache_dir`, `token`, `local_files_only`.
+        """
+        labels = pretrained.alphabet(name_or_folder, **hub)
+        if labels is None:
+            arguments = describe(load_tokenizer(name_or_folder, **hub))
+        else:
+            arguments = {"labels": labels, "blank": labels.index(""), "word_delimiter": " "}
+        chosen = LanguageModel.find(name_or_folder, **hub) if lm is True else lm or None
+        return cls(**arguments, lm=chosen, frame_seconds=frame_seconds)
+
+    @property
+    def lm(self) -> LanguageModel | None:
+        return self._lm
+
+    def greedy(self, logits: Logits, lengths: Lengths | Layout | None = None) -> list[Transcript]:
         """The most likely token of each frame, collapsed: one transcript per clip.
 
         Args:
             logits: `[clips, frames, tokens]`, or packed `[frames, tokens]`. Log-probabilities serve as well.
             lengths: The frames in each clip, by default all. For packed logits, their layout.
         """
-        if not isinstance(logits, Tensor):
-            # PyTorch takes neither read-only arrays nor negative strides.
-            logits = torch.from_numpy(np.require(logits, requirements=["C", "W"]))
-        if logits.dim() > 1 and logits.is_floating_point():
-            self.vocabulary.check(logits.shape[-1])
-        runs = ops.greedy(logits, lengths, self.vocabulary.blank)
+        runs = ops.greedy(self._checked(logits, lengths), lengths, self.vocabulary.blank)
         return [
             Transcript(text, partial(self.vocabulary.words, runs, clip, self.frame_seconds))
             for clip, text in enumerate(self.vocabulary.texts(runs))
         ]
+
+    def beam(
+        self,
+        logits: Logits,
+        lengths: Lengths | Layout | None = None,
+        beam_width: int | None = None,
+        hotwords: Iterable[str] | None = None,
+        n_best: int = 1,
+        **options: Unpack[BeamOptions],
+    ) -> list[Transcript]:
+        """Prefix beam search, with the language model if there is one: the best transcript of each clip.
+
+        Args:
+            logits, lengths: As for `greedy`. Probabilities serve as well.
+            beam_width: By default 100, and at most 4,096.
+            hotwords: Words or phrases to favour.
+            n_best: Each transcript gets up to `n_best - 1` runners-up as its `alternatives`.
+            options: pyctcdecode's, with its defaults or the language model's; `backend`; `threads`.
+        """
+        logits = self._checked(logits, lengths)
+        counts = frame_counts(logits, lengths)
+        found = self._search(logits, counts, hotwords, beam_width=beam_width, n_best=n_best, **options)
+        texts = self.vocabulary.texts(found.runs, squeeze=True)
+        results = [
+            Transcript(text, partial(self.vocabulary.words, found.runs, result, self.frame_seconds), *scores)
+            for result, (text, scores) in enumerate(zip(texts, found.scores.tolist(), strict=True))
+        ]
+        for best, end in pairwise(found.offsets):
+            results[best].alternatives = results[best + 1 : end]
+        return [results[best] for best in found.offsets[:-1]]
+
+    def batch_decode(
+        self,
+        logits: Logits | Sequence[Logits],
+        pool: object = None,
+        num_processes: int | None = None,
+        beam_width: int | None = None,
+        beam_prune_logp: float | None = None,
+        token_min_logp: float | None = None,
+        hotwords: Iterable[str] | None = None,
+        hotword_weight: float | None = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        unk_score_offset: float | None = None,
+        lm_score_boundary: bool | None = None,
+        output_word_offsets: bool = False,
+        n_best: int = 1,
+        **options: Any,
+    ) -> drop_in.Decoded:
+        """As in `Wav2Vec2ProcessorWithLM`. Threads do the work, `num_processes` of them, and `pool` is not used."""
+        found = self._as_pyctcdecode(
+            logits,
+            beam_width,
+            n_best,
+            beam_prune_logp=beam_prune_logp,
+            token_min_logp=token_min_logp,
+            hotwords=hotwords,
+            hotword_weight=hotword_weight,
+            alpha=alpha,
+            beta=beta,
+            unk_score_offset=unk_score_offset,
+            lm_score_boundary=lm_score_boundary,
+            **{"threads": num_processes} | options,
+        )
+        return drop_in.decoded(found, self.vocabulary, n_best, output_word_offsets)
+
+    def decode(self, logits: Logits, *arguments: Any, **options: Any) -> drop_in.Decoded:
+        """`batch_decode` for one clip's `[frames, tokens]`, with its arguments from `beam_width` on."""
+        fields = self.batch_decode([logits], None, None, *arguments, **options)
+        return drop_in.Decoded({name: items[0] for name, items in fields.items()})
+
+    def decode_beams(self, logits: Logits, beam_width: int | None = None, **options: Any) -> drop_in.Beams:
+        """pyctcdecode's method, which the speech pipeline calls: all the beams of one clip's `[frames, tokens]`."""
+        return drop_in.Beams(self._as_pyctcdecode([logits], beam_width, None, **options), self.vocabulary)
+
+    def _as_pyctcdecode(
+        self, logits: Logits | Sequence[Logits], beam_width: int | None, n_best: int | None, **options: Any
+    ) -> Found:
+        if isinstance(logits, Tensor) or (isinstance(logits, np.ndarray) and logits.dtype != object):
+            rows = self._checked(logits, None)
+            counts = frame_counts(rows, None)
+        else:
+            clips = [self._checked_clip(clip) for clip in logits]
+            counts = tuple(map(len, clips))
+            rows = clips[0] if len(clips) == 1 else torch.cat(clips or [torch.empty(0, len(self.vocabulary.labels))])
+        width = to_native({"beam_width": beam_width}).beam_width
+        n_best = width if n_best is None else min(n_best, width)
+        return self._search(rows, counts, beam_width=width, n_best=n_best, worst_alignment=True, **options)
+
+    def _checked_clip(self, logits: Logits) -> Tensor:
+        if (logits := _as_tensor(logits)).dim() != 2:
+            raise ValueError(f"one clip's logits must be [frames, tokens], not {tuple(logits.shape)}")
+        return self._checked(logits[None], None)[0]
+
+    def _checked(self, logits: Logits, lengths: Lengths | Layout | None) -> Tensor:
+        logits = _as_tensor(logits)
+        if logits.dim() > 1 and logits.is_floating_point():
+            self.vocabulary.check(logits.shape[-1])
+        check_logits(logits, lengths, self.vocabulary.blank)
+        return logits
+
+    @cached_property
+    def _search(self) -> BeamSearch:
+        return BeamSearch(self.vocabulary, self._lm)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The native tables are made again on first use."""
+        return {name: value for name, value in vars(self).items() if name != "_search"}
+
+
+def _as_tensor(logits: Logits) -> Tensor:
+    if isinstance(logits, Tensor):
+        return logits
+    # PyTorch takes neither read-only arrays nor negative strides, nor floats such as `longdouble` and JAX's bfloat16.
+    array = np.asarray(logits)
+    foreign = "float" in array.dtype.name and array.dtype not in (np.float16, np.float32, np.float64)
+    return torch.from_numpy(np.require(array, np.float32 if foreign else None, ["C", "W"]))

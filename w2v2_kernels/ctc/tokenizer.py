@@ -1,10 +1,22 @@
-"""Reading a transformers tokenizer, by its attributes alone."""
+"""Loading a transformers tokenizer, and reading it by its attributes alone."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from .vocabulary import WORD_START
+
+
+def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        # A phoneme tokenizer needs phonemizer only to encode.
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, do_phonemize=False, **options)
+    except TypeError as error:
+        # This is how transformers fails to open a vocabulary that it did not find.
+        raise ValueError(f"{name} has no usable tokenizer: is its vocab.json missing?") from error
 
 
 def describe(tokenizer: Any) -> dict[str, Any]:

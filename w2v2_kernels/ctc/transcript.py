@@ -1,6 +1,6 @@
 """What decoding gives for one clip."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
@@ -20,10 +20,25 @@ class Transcript:
 
     Args:
         find_words: Called when `words` is first read. Making them costs more than all the rest of greedy decoding.
+
+    Attributes:
+        acoustic_score: From beam search: the natural log of the probability of the alignments that it kept.
+        score: That plus the language model's and the hotwords' terms, by which texts are ranked.
+        alternatives: The runners-up, from the best down.
     """
 
-    def __init__(self, text: str, find_words: Callable[[], Iterable[Word]]) -> None:
-        self.text = text
+    acoustic_score: float | None = None
+    score: float | None = None
+    alternatives: Sequence["Transcript"] = ()
+
+    def __init__(
+        self,
+        text: str,
+        find_words: Callable[[], Iterable[Word]],
+        acoustic_score: float | None = None,
+        score: float | None = None,
+    ) -> None:
+        self.text, self.acoustic_score, self.score = text, acoustic_score, score
         self._find_words = find_words
 
     @cached_property

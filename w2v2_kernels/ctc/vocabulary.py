@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,8 @@ WORD_START = "▁"
 """SentencePiece's mark on a token that opens a word."""
 _CONTINUATION = "##"
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
+_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
+_WORD = re.compile(r"\S+")
 
 
 class Vocabulary:
@@ -45,19 +48,50 @@ class Vocabulary:
         if not self._fewest_logits <= logits <= len(self.labels):
             raise ValueError(f"the logits have {logits} tokens, but the vocabulary has {len(self.labels)}")
 
-    def texts(self, runs: Runs) -> list[str]:
+    def ordinary_pieces(self) -> list[str]:
+        """Those of the tokens that are neither the blank nor special."""
+        pairs = enumerate(zip(self.labels, self.scored_pieces(), strict=True))
+        return [piece for token, (label, piece) in pairs if token != self.blank and not _SPECIAL.fullmatch(label)]
+
+    def scored_pieces(self) -> list[str]:
+        """As beam search sees them: all white space ends a word, and the unknown token is one letter."""
+        return [re.sub(r"\s", " ", self.mark_unknown(piece)) for piece in self._pieces]
+
+    def mark_unknown(self, text: str) -> str:
+        """With the unknown token as pyctcdecode writes it."""
+        return _UNKNOWN.sub("⁇", text) if "<" in text or "[" in text else text
+
+    def texts(self, runs: Runs, squeeze: bool = False) -> list[str]:
+        """With `squeeze`, two delimiters in a row leave one space."""
         pieces = self._pieces.take(runs.tokens).tolist()
-        return [self._tidy("".join(pieces[first:end]).strip()) for first, end in pairwise(runs.offsets.tolist())]
+        texts = ("".join(pieces[first:end]) for first, end in pairwise(runs.offsets.tolist()))
+        return [self._tidy(" ".join(text.split()) if squeeze else text.strip()) for text in texts]
+
+    def word_spans(self, runs: Runs, clip: int) -> tuple[list[str], list[int], list[int], list[float]]:
+        """The words of a clip, their first frames, the frames after their last, and their confidences."""
+        own = slice(*runs.offsets[clip : clip + 2].tolist())
+        tokens = runs.tokens[own]
+        text = "".join(self._pieces.take(tokens).tolist())
+        # The run that wrote each character of the text.
+        author = np.arange(own.start, own.stop).repeat(self._lengths.take(tokens))
+        edges = np.array([match.span() for match in _WORD.finditer(text)], int).reshape(-1, 2)
+        first, last = author[edges[:, 0]], author[edges[:, 1] - 1]
+        # Every other range lies between two words. One more value lets the last word end with the text.
+        lowest = np.minimum.reduceat(np.append(runs.confidences[author], 0), edges.ravel())[::2]
+        return (
+            list(map(self._tidy, text.split())),
+            runs.starts[first].tolist(),
+            runs.ends[last].tolist(),
+            lowest.tolist(),
+        )
 
     def words(self, runs: Runs, clip: int, frame_seconds: float) -> Iterator[Word]:
-        own = slice(*runs.offsets[clip : clip + 2])
-        pieces = self._pieces.take(runs.tokens[own])
-        # The run that wrote each character of the text.
-        author = np.arange(own.start, own.stop).repeat([len(piece) for piece in pieces])
-        for match in re.finditer(r"\S+", "".join(pieces)):
-            first, last = author[match.start()], author[match.end() - 1]
-            start, end = (round(int(frame) * frame_seconds, 6) for frame in (runs.starts[first], runs.ends[last]))
-            yield Word(self._tidy(match[0]), start, end, float(runs.confidences[first : last + 1].min()))
+        for text, start, end, confidence in zip(*self.word_spans(runs, clip), strict=True):
+            yield Word(text, round(start * frame_seconds, 6), round(end * frame_seconds, 6), confidence)
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.array([len(piece) for piece in self._pieces])
 
 
 def _spell(labels: Sequence[str], word_delimiter: str | None) -> list[str]:

@@ -6,9 +6,10 @@ and the path for CPUs and for gradients, and `kernels.py` has the Triton code.
 
 from .attention import attention
 from .first_conv import ClipAffine, Slab, first_conv, fold_group_norm
-from .greedy import NonFiniteLogits, Runs, greedy
+from .greedy import Runs, greedy
 from .layer_norm import Norm, add_layer_norm, layer_norm
 from .linear import linear, qkv_linear
+from .logits import NonFiniteLogits
 from .mask_lengths import mask_lengths
 from .positional_conv import positional_conv
 from .strided_conv import strided_conv

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, Wav2Vec2FeatureExtractor, Wav2Vec2Processor
+from transformers import AutoConfig, Wav2Vec2FeatureExtractor, Wav2Vec2Processor
 from transformers.utils import logging
+
+from ..ctc.tokenizer import load_tokenizer
 
 Name = str | os.PathLike[str]
 
@@ -59,13 +61,7 @@ def load_processor(name: Name, target_lang: str | None, **hub: Any) -> Any:
     """By parts, because for a checkpoint with a language model `AutoProcessor` needs pyctcdecode."""
     language = {"target_lang": target_lang} if target_lang else {}
     feature_extractor = Wav2Vec2FeatureExtractor.from_pretrained(name, **hub)
-    try:
-        # A phoneme tokenizer needs phonemizer only to encode.
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, do_phonemize=False, **language, **hub)
-    except TypeError as error:
-        # This is how transformers fails to open a vocabulary that it did not find.
-        raise ValueError(f"{name} has no usable tokenizer: is its vocab.json missing?") from error
-    return Wav2Vec2Processor(feature_extractor, tokenizer)
+    return Wav2Vec2Processor(feature_extractor, load_tokenizer(name, **language, **hub))
 
 
 @contextmanager

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...packing import Layout, Lengths, host_lengths
+from ...packing import Layout, Lengths
 from .. import backend
+from ..logits import NonFiniteLogits, check_logits, frame_counts
 from . import plain
 
 _INTEGERS = (torch.int16, torch.int32, torch.int64)
@@ -30,29 +31,12 @@ class Runs(NamedTuple):
     confidences: np.ndarray
 
 
-class NonFiniteLogits(ValueError):
-    """A frame has no probabilities: a logit is NaN or +inf, or all are -inf."""
-
-    def __init__(self, clip: int, frame: int) -> None:
-        super().__init__(clip, frame)
-        self.clip, self.frame = clip, frame
-
-    def __str__(self) -> str:
-        return f"the logits of clip {self.clip} are NaN or infinite at frame {self.frame}"
-
-
 def greedy(logits: Tensor, lengths: Lengths | Layout | None = None, blank: int = 0) -> Runs:
     """Decode `[clips, frames, tokens]` logits with their `lengths`, or `[frames, tokens]` with their layout.
 
     Ties go to the first token. A frame whose best logit is -100 counts as blank, since `Trainer` pads with that.
     """
-    if logits.dim() != (2 if isinstance(lengths, Layout) else 3) or not logits.is_floating_point():
-        raise ValueError(
-            "logits must be floating-point, and [clips, frames, tokens] or, with a layout, [frames, tokens], "
-            f"not {logits.dtype} {tuple(logits.shape)}"
-        )
-    if not 0 <= blank < logits.shape[-1]:
-        raise ValueError(f"the blank is token {blank}, but the logits have {logits.shape[-1]} tokens")
+    check_logits(logits, lengths, blank)
     logits = logits.detach()
     gpu = backend.choose(logits)
     found, origins = (
@@ -83,7 +67,7 @@ def _padded(
 ) -> tuple[plain.Spans, np.ndarray]:
     clips, width, _ = logits.shape
     if isinstance(gpu, str):
-        layout = Layout.of_rows(logits, None if lengths is None else _checked(lengths, logits))
+        layout = Layout.of_rows(logits, frame_counts(logits, lengths))
         return _packed(gpu, layout.pack(logits), layout, blank)
     from . import kernels
 
@@ -99,16 +83,9 @@ def _padded(
         # Reading these now would be a second wait for the GPU, so the kernel says whether they fit.
         table = backend.dense(lengths, torch.int64)
     else:
-        known = _checked(lengths, logits)
+        known = frame_counts(logits, lengths)
         table, most = torch.from_numpy(np.array(known, np.int64)).to(logits.device, non_blocking=True), sum(known)
     found, fit = kernels.spans(gpu, logits, blank, lengths=table, most=most)
     if not fit:
-        _checked(lengths, logits)
+        frame_counts(logits, lengths)
     return found, origins
-
-
-def _checked(lengths: Lengths, logits: Tensor) -> tuple[int, ...]:
-    known = host_lengths(lengths)
-    if len(known) != len(logits) or max(known, default=0) > logits.shape[1]:
-        raise ValueError(f"lengths {known} do not fit logits of shape {tuple(logits.shape)}: they count frames")
-    return known

@@ -1,0 +1,61 @@
+#include "words.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace w2v2 {
+namespace {
+
+// Calls `body` with the hash of each prefix that ends on a whole letter, its letters, and whether it is the word.
+template <class Body>
+void each_prefix(std::string_view word, Body body) {
+  u64 hash = kNoLetters;
+  int letters = 0;
+  for (size_t at = 0; at < word.size(); ++at) {
+    hash = hash_step(hash, u8(word[at]));
+    const bool whole = at + 1 == word.size();
+    if (whole || starts_letter(u8(word[at + 1]))) body(hash, ++letters, whole);
+  }
+}
+
+}  // namespace
+
+Pieces::Pieces(const std::vector<std::string>& pieces, u32 blank) : blank(blank), offsets{0} {
+  if (pieces.size() > kMaxTokens) {
+    throw std::invalid_argument("beam search takes at most " + std::to_string(kMaxTokens) + " tokens, not " +
+                                std::to_string(pieces.size()));
+  }
+  if (blank >= pieces.size()) throw std::invalid_argument("the blank is not among the tokens");
+  const auto append = [&](std::string_view piece) {
+    bytes.insert(bytes.end(), piece.begin(), piece.end());
+    offsets.push_back(u32(bytes.size()));
+  };
+  for (u32 token = 0; token < pieces.size(); ++token) append(token == blank ? "" : pieces[token]);
+  append(" ");  // `Scorer::closing`.
+}
+
+void Lexicon::add(std::string_view spelling, u32 word, bool listed) {
+  if (word >= model->unigrams.size()) throw std::invalid_argument("the model has no word " + std::to_string(word));
+  each_prefix(spelling, [&](u64 hash, int, bool whole) {
+    if (!(listed && has_list) && !whole) return;
+    LexiconPrefix& prefix = prefixes.insert(hash).first;
+    prefix.starts_listed |= listed && has_list;
+    if (whole && prefix.word == kUnknownWord) prefix = {word, listed, prefix.starts_listed};
+  });
+}
+
+Hotwords::Hotwords(const std::vector<std::string>& words) {
+  // Nearly every look-up misses, and in a sparse table a miss ends at the first slot.
+  size_t bytes = 0;
+  for (const std::string& word : words) bytes += word.size();
+  prefixes.reserve(2 * bytes);
+  for (const std::string& word : words) {
+    const auto length = std::count_if(word.begin(), word.end(), [](char byte) { return starts_letter(u8(byte)); });
+    each_prefix(word, [&](u64 hash, int letters, bool whole) {
+      HotwordPrefix& prefix = prefixes.insert(hash).first;
+      prefix = {std::max(prefix.share, float(letters) / float(length)), prefix.whole || whole};
+    });
+  }
+}
+
+}  // namespace w2v2

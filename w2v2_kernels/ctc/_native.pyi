@@ -1,0 +1,58 @@
+"""The extension that python/ builds from csrc/."""
+
+from collections.abc import Callable, Sequence
+from mmap import mmap
+from typing import Any
+
+import numpy as np
+
+class NgramModel:
+    order: int
+    counts: list[int]
+    words: bytes
+    has_backoff: np.ndarray
+    unigram_scores: np.ndarray
+    def score(self, ids: list[int], bos: bool, eos: bool) -> list[float]: ...
+
+def read_arpa(read: Callable[[int], bytes], likely_bytes: int) -> NgramModel: ...
+def read_kenlm(file: bytes | mmap) -> NgramModel: ...
+
+class Options:
+    beam_width: int
+    n_best: int
+    beam_prune_logp: float
+    token_min_logp: float
+    alpha: float
+    beta: float
+    unk_score_offset: float
+    hotword_weight: float
+    lm_score_boundary: bool
+    prune_history: bool
+    worst_alignment: bool
+    def check(self) -> None: ...
+
+class Pieces:
+    def __init__(self, pieces: Sequence[str], blank: int) -> None: ...
+
+class Lexicon:
+    def __init__(self, model: NgramModel, has_list: bool) -> None: ...
+    def add(self, lines: bytes, words: np.ndarray, listed: np.ndarray) -> None: ...
+
+class Hotwords:
+    def __init__(self, words: Sequence[str]) -> None: ...
+
+class BrokenFrame(ValueError): ...
+
+def search(
+    pieces: Pieces,
+    lexicon: Lexicon | None,
+    hotwords: Hotwords | None,
+    options: Options,
+    logits: Any,
+    lengths: Sequence[int],
+    threads: int,
+    device: Any,
+) -> tuple[list[int], np.ndarray, np.ndarray, np.ndarray]:
+    """Each clip's first result; `[results, 2]` scores; each result's first run; `[runs, 4]`, as `w2v2::Run`."""
+
+def kernel_sources() -> dict[str, bytes]: ...

@@ -1,0 +1,90 @@
+"""Writing the words of a language model, and hotwords, in the letters that the tokens have."""
+
+import warnings
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from . import _native
+from .language_model import MARKS, LanguageModel
+from .vocabulary import Vocabulary
+
+
+class Speller:
+    """A letter that no token has is written in its other case, if the tokens have that."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._pieces = set(vocabulary.ordinary_pieces())
+        self._letters = set("".join(self._pieces))
+
+    def lexicon(self, lm: LanguageModel) -> _native.Lexicon:
+        all_words, scores = lm.words, lm.ngrams.unigram_scores
+        # Words that differ only in case may come to one spelling. It goes to the one that had it, or the likeliest.
+        ids = np.array(
+            [index for index in np.argsort(-scores, kind="stable").tolist() if all_words[index] not in MARKS]
+        )
+        words = [all_words[index] for index in ids.tolist()]
+        forms = [self._respell(words), *self._other_cases(words)]
+        self._check_fit(lm, forms, 10 ** scores[ids.astype(np.int64)].astype(float))
+
+        lexicon = _native.Lexicon(lm.ngrams, lm.listed is not None)
+        listed = np.ones(len(ids), bool) if lm.listed is None else lm.listed[ids]
+        unchanged = np.flatnonzero(list(map(str.__eq__, words, forms[0])))
+        if 0 < len(unchanged) < len(ids):
+            lexicon.add(_lines(words[index] for index in unchanged), ids[unchanged], listed[unchanged])
+        for form in forms:
+            lexicon.add(_lines(form), ids, listed)
+        return lexicon
+
+    def hotwords(self, phrases: Iterable[str]) -> _native.Hotwords:
+        """Each word of a phrase counts by itself. Those that cannot be spelled are left out, with a warning."""
+        asked = " ".join(phrases).split()
+        words = dict(zip(asked, self._respell(asked), strict=False))
+        if missing := [word for word, spelling in words.items() if not self._can_spell(spelling)]:
+            warnings.warn(f"the vocabulary cannot spell these hotwords, so they are ignored: {missing}", stacklevel=2)
+        return _native.Hotwords([words[word] for word in words.keys() - set(missing)])
+
+    def _respell(self, words: list[str]) -> list[str]:
+        text = "\n".join(words)
+        others = {letter: letter.swapcase() for letter in set(text) - self._letters}
+        table = {ord(letter): other for letter, other in others.items() if self._letters.issuperset(other)}
+        return text.translate(table).split("\n") if table else words
+
+    def _other_cases(self, words: list[str]) -> list[list[str]]:
+        """Where the tokens have both cases and the model has one, its words stand for their usual forms in the other."""
+        text = "".join(words)
+        if any(letter.isupper() and letter.lower() in self._letters for letter in self._letters):
+            cases = (str.upper,) if text.islower() else (str.lower,) if text.isupper() else ()
+            return [self._respell(list(map(case, words))) for case in cases and (*cases, str.capitalize)]
+        return []
+
+    def _check_fit(self, lm: LanguageModel, forms: list[list[str]], probabilities: np.ndarray) -> None:
+        spelled = np.any([list(map(self._letters.issuperset, form)) for form in forms], axis=0)
+        if not spelled.any():
+            raise ValueError(f"the vocabulary can spell no word of {lm.path}; its likeliest are {forms[0][:3]}")
+        if probabilities[spelled].sum() < probabilities.sum() / 2:
+            example = forms[0][spelled.argmin()]
+            warnings.warn(f"the vocabulary cannot spell most words of {lm.path}, such as {example!r}", stacklevel=2)
+        if " " not in self._letters:
+            warnings.warn(
+                "the vocabulary has no word delimiter, so a clip is one word to the language model", stacklevel=2
+            )
+
+    @cached_property
+    def _single_letters(self) -> set[str]:
+        return {piece for piece in self._pieces if len(piece) == 1}
+
+    def _can_spell(self, word: str) -> bool:
+        if " " in self._pieces and self._single_letters.issuperset(word):
+            return True
+        text = f" {word}" if " " in self._letters else word
+        ends = [0]
+        for end in range(1, len(text) + 1):
+            if any(text[start:end] in self._pieces for start in reversed(ends)):
+                ends.append(end)
+        return ends[-1] == len(text)
+
+
+def _lines(words: Iterable[str]) -> bytes:
+    return "\n".join(words).encode(errors="surrogateescape")
