@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BUILT_FROM := pyproject.toml setup.py CMakeLists.txt $(shell find csrc python -type f)
 
 .PHONY: demo lint test test-slow
 
@@ -10,21 +11,28 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(shell find csrc python tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 
 test: lint
 	$(BIN)/pytest -n 2 -m "not slow"
 
 # The tests on real speech read the folder that W2V2_KERNELS_DATA names, and are skipped without it.
-test-slow: .venv/installed-for-tests
+test-slow: .venv/installed-peers
 	$(BIN)/pytest -m slow
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml setup.py | $(BIN)/pip
+.venv/installed: $(BUILT_FROM) | $(BIN)/pip
 	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/installed-for-tests: pyproject.toml setup.py | $(BIN)/pip
+.venv/installed-for-tests: $(BUILT_FROM) | $(BIN)/pip
 	$(BIN)/pip install --editable ".[test]"
 	touch $@ .venv/installed
+
+# pyctcdecode pins NumPy 1, and runs on NumPy 2.
+.venv/installed-peers: pyproject.toml | .venv/installed-for-tests
+	$(BIN)/pip install kenlm pygtrie
+	$(BIN)/pip install --no-deps pyctcdecode==0.5.0
+	touch $@

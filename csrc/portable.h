@@ -3,7 +3,6 @@
 
 #if defined(__CUDACC__)
 #define W2V2_INLINE __device__ __forceinline__
-#define W2V2_WARP 32
 #define W2V2_UNROLL _Pragma("unroll")
 #else
 #include <cstring>

@@ -145,6 +145,7 @@ void bind_search(nb::module_& module) {
       .def_rw("hotword_weight", &Options::hotword_weight)
       .def_rw("lm_score_boundary", &Options::lm_score_boundary)
       .def_rw("prune_history", &Options::prune_history)
+      .def_rw("prune_history_from", &Options::prune_history_from)
       .def_rw("worst_alignment", &Options::worst_alignment)
       .def("check", [](const Options& options) { check(options); });
   nb::class_<Pieces>(module, "Pieces").def(nb::init<const std::vector<std::string>&, u32>());

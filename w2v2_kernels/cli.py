@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 PROGRAM = "w2v2-kernels"
@@ -16,7 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             from transformers.utils.logging import disable_progress_bar
 
             disable_progress_bar()
-        return 0 if arguments.run(arguments) else 1
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")  # type: ignore[misc, assignment]
+            return 0 if arguments.run(arguments) else 1
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -31,7 +34,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _transcribe(arguments: argparse.Namespace) -> bool:
     from .transcribe import AudioError, Transcriber
 
-    transcriber = Transcriber.from_pretrained(arguments.model, arguments.device, arguments.dtype)
+    transcriber = Transcriber.from_pretrained(
+        arguments.model,
+        arguments.device,
+        arguments.dtype,
+        lm=arguments.lm,
+        beam_width=arguments.beam,
+        hotwords=arguments.hotword,
+    )
     files, succeeded = arguments.files, True
     for file, result in zip(files, transcriber.each(files), strict=True):
         if isinstance(result, AudioError):
@@ -48,7 +58,7 @@ def _check(arguments: argparse.Namespace) -> bool:
     return check(arguments.model, arguments.device, arguments.dtype)
 
 
-def _complain(error: Exception) -> None:
+def _complain(error: Exception | str) -> None:
     print(f"{PROGRAM}: {error}", file=sys.stderr)
 
 
@@ -65,7 +75,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     transcribe.add_argument("files", nargs="+", metavar="FILE", help="audio or video in a format that FFmpeg reads")
     transcribe.add_argument("--model", default=DEFAULT_MODEL, help=model)
-    transcribe.set_defaults(run=_transcribe)
+    lm = transcribe.add_mutually_exclusive_group()
+    lm.add_argument(
+        "--lm",
+        help="an n-gram language model: an ARPA file, a KenLM binary, or a folder or Hub repository with one "
+        "(default: the checkpoint's, if it has one)",
+    )
+    lm.add_argument("--no-lm", dest="lm", action="store_false", help="ignore the checkpoint's language model")
+    transcribe.add_argument(
+        "--beam", type=int, metavar="WIDTH", help="(default: 100 with a language model or hotwords, else greedy)"
+    )
+    transcribe.add_argument("--hotword", action="append", metavar="TEXT", help="words to favour; may be repeated")
+    transcribe.set_defaults(run=_transcribe, lm=True)
 
     check = commands.add_parser(
         "check",

@@ -1,24 +1,31 @@
 // Beam search over a whole batch in one launch: a block for each clip, with the loop over frames inside.
 //
-// The block's warps first summarize the clip's frames. Then its threads share out each frame's pairs of a hypothesis
-// and a token, as search/beam.h describes. NVRTC compiles this file on the user's machine.
+// The block first summarizes the clip's frames, many at a time. Then its threads share out each frame's pairs of a
+// hypothesis and a token, as search/beam.h describes. NVRTC compiles this file on the user's machine.
 #include "job.h"
 
 namespace w2v2 {
 
-struct Block {
+class Block {
+ public:
+  // A frame is read by as many lanes as give each about 8 logits, so that small vocabularies keep many frames in
+  // flight.
+  W2V2_INLINE explicit Block(int tokens) {
+    while (8 * lanes_ < tokens && lanes_ < smaller(32, int(blockDim.x))) lanes_ *= 2;
+  }
+
   W2V2_INLINE static u32 rank() { return threadIdx.x; }
   W2V2_INLINE static u32 size() { return blockDim.x; }
-  W2V2_INLINE static int lane() { return threadIdx.x % lanes(); }
-  W2V2_INLINE static int lanes() { return W2V2_WARP; }
+  W2V2_INLINE int lane() const { return threadIdx.x & (lanes_ - 1); }
+  W2V2_INLINE int lanes() const { return lanes_; }
   W2V2_INLINE static void sync() { __syncthreads(); }
   W2V2_INLINE static bool any(bool value) { return __syncthreads_or(value); }
 
   template <class T, class Combine>
-  W2V2_INLINE static T across_lanes(T value, Combine combine) {
-    W2V2_UNROLL
-    for (int distance = lanes() / 2; distance > 0; distance /= 2) {
-      value = combine(value, __shfl_xor_sync(~0u, value, distance));
+  W2V2_INLINE T across_lanes(T value, Combine combine) const {
+    const u32 members = ~0u >> (32 - lanes_) << (threadIdx.x % 32 - lane());
+    for (int distance = lanes_ / 2; distance > 0; distance /= 2) {
+      value = combine(value, __shfl_xor_sync(members, value, distance));
     }
     return value;
   }
@@ -35,6 +42,9 @@ struct Block {
       body(pair, column, pair - column * rows);
     }
   }
+
+ private:
+  int lanes_ = 1;
 };
 
 W2V2_INLINE void search_clip(const Job& job, char* memory) {
@@ -43,11 +53,12 @@ W2V2_INLINE void search_clip(const Job& job, char* memory) {
   Frame* frames = job.frames + first_frame;
   Outcome& outcome = job.outcomes[blockIdx.x];
 
-  read_frames(Block{}, logits, job.scorer.blank, options.token_min_logp, frames, &outcome.extent);
+  const Block block(logits.tokens);
+  read_frames(block, logits, job.scorer.blank, options.token_min_logp, frames, &outcome.extent);
   const Extent extent = outcome.extent;
   u32 results = 0;
   if (extent.first_broken == kNoFrame) {
-    Beam<Block> beam({}, job.scorer, logits, Workspace(memory, options.beam_width, logits.tokens),
+    Beam<Block> beam(block, job.scorer, logits, Workspace(memory, options.beam_width, logits.tokens),
                      job.detours + first_frame * options.beam_width);
     results = beam.search(frames, extent.frames, job.scores + u64(blockIdx.x) * options.n_best,
                           job.paths + first_frame * options.n_best);

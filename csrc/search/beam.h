@@ -102,7 +102,8 @@ class Beam {
       best = from_sortable(tally().best);
       bar_ = larger(bar_, u64(sortable(best + scorer_.options.beam_prune_logp)) << 32);
     }
-    if (scorer_.options.prune_history && frame.token != scorer_.closing) prune_history();
+    const Options& options = scorer_.options;
+    if (options.prune_history && index >= options.prune_history_from && frame.token != scorer_.closing) prune_history();
     keep(frame, index);
     reference_ += best;
   }

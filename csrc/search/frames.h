@@ -1,4 +1,4 @@
-// From a clip's logits to what the search needs of each frame. Frames are independent, so a warp takes one each.
+// From a clip's logits to what the search needs of each frame. Frames are independent, so a few lanes take one each.
 #pragma once
 
 #include "arithmetic.h"
@@ -83,32 +83,28 @@ W2V2_INLINE bool holds_probabilities(Team team, const ClipLogits& logits) {
 template <class Team>
 W2V2_INLINE Frame summarize(Team team, Row row, int tokens, float token_min_logp) {
   const auto highest = [](u32 a, u32 b) { return larger(a, b); };
-  const auto sum = [](u64 a, u64 b) { return a + b; };
+  const auto sum = [](auto a, auto b) { return a + b; };
   Frame frame{};
 
   u32 best = 0;
   for (int token = team.lane(); token < tokens; token += team.lanes()) best = larger(best, sortable(row[token]));
   frame.best = from_sortable(team.across_lanes(best, highest));
 
-  // The best token is counted from the end, so that the first of equals is a maximum, and a broken one beats all.
   u64 mass = 0;
-  u32 from_end = 0;
-  for (int token = team.lane(); token < tokens; token += team.lanes()) {
-    const float below = row[token] - frame.best;
-    mass += mass_of(below);
-    from_end = larger(from_end, below < 0 ? 0 : below == 0 ? u32(tokens - token) : ~0u);
-  }
-  mass = team.across_lanes(mass, sum);
-  from_end = team.across_lanes(from_end, highest);
-  if (from_end == ~0u) return frame;
-  frame.token = tokens - from_end;
-  frame.log_sum = log_of_mass(mass);
+  for (int token = team.lane(); token < tokens; token += team.lanes()) mass += mass_of(row[token] - frame.best);
+  frame.log_sum = log_of_mass(team.across_lanes(mass, sum));
 
-  u32 admitted = 0;
+  // The best token is counted from the end, so that the first of equals is a maximum, and a broken one beats all.
+  u32 admitted = 0, from_end = 0;
   for (int token = team.lane(); token < tokens; token += team.lanes()) {
-    admitted += frame.admits(row[token], token_min_logp);
+    const float logit = row[token], below = logit - frame.best;
+    admitted += frame.admits(logit, token_min_logp);
+    from_end = larger(from_end, (u32(tokens - token) & -u32(below == 0)) | -u32(!(below <= 0)));
   }
-  frame.candidates = larger(team.across_lanes(admitted, [](u32 a, u32 b) { return a + b; }), 1u);
+  admitted = team.across_lanes(admitted, sum);
+  from_end = team.across_lanes(from_end, highest);
+  frame.token = tokens - from_end;
+  frame.candidates = from_end == ~0u ? 0 : larger(admitted, 1u);
   return frame;
 }
 

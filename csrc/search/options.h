@@ -18,8 +18,9 @@ struct Options {
   float unk_score_offset = -10;
   float hotword_weight = 10;
   bool lm_score_boundary = true;
-  // Of the hypotheses that the language model can no longer tell apart, keep only the best.
+  // Of the hypotheses that the language model can no longer tell apart, keep only the best, from this frame on.
   bool prune_history = false;
+  u32 prune_history_from = 0;
   // Where hypotheses merge, keep the alignment of the worst, as pyctcdecode does, in place of the best.
   bool worst_alignment = false;
 };

@@ -19,10 +19,16 @@ constexpr u64 kNoLetters = 0x243f6a8885a308d3ull;
 W2V2_INLINE u64 hash_step(u64 hash, u32 value) { return ((hash ^ hash >> 32) + value) * 0x9e3779b97f4a7c15ull; }
 W2V2_INLINE bool starts_letter(u8 utf8) { return (utf8 & 0xc0) != 0x80; }
 
+// One of 32 bits for the letter that starts with these two bytes. The letters of the Latin alphabet each have their
+// own.
+W2V2_INLINE u32 letter_bit(u8 first, u8 second) { return 1u << (first < 0x80 ? first : second) % 32; }
+
+// All zero for letters that start no word.
 struct LexiconPrefix {
-  u32 word;            // Its id if the prefix is a whole word of the model, else `kUnknownWord`.
-  bool listed;         // It is a listed word.
-  bool starts_listed;  // It starts one.
+  u32 word : 30;          // Its id if the prefix is a whole word of the model, else `kUnknownWord`.
+  u32 listed : 1;         // It is a listed word.
+  u32 starts_listed : 1;  // It starts one.
+  u32 next_letters;       // Those that may follow. Most look-ups would miss, and the cache too; this spares them.
 };
 
 struct HotwordPrefix {
@@ -38,13 +44,14 @@ struct Piece {
   W2V2_INLINE bool opens_with_space() const { return !empty() && *first == ' '; }
 };
 
-// At 72 bytes, the threads of a warp read neighbouring hypotheses from different banks.
-struct Hypothesis {
-  double acoustic;  // Above that of the greedy path.
-  double language;  // Of the finished words.
-  u64 text;         // All that is spelled, with one space after each finished word.
-  u64 word;         // The unfinished word.
-  u64 history;      // The last words: each shifts the others up, until they fall out.
+// At five times 16 bytes, the threads of a warp copy neighbouring hypotheses through different banks.
+struct alignas(16) Hypothesis {
+  double acoustic;      // Above that of the greedy path.
+  double language;      // Of the finished words.
+  u64 text;             // All that is spelled, with one space after each finished word.
+  u64 word;             // The unfinished word.
+  u64 history;          // The last words: each shifts the others up, until they fall out.
+  LexiconPrefix known;  // Of `word`.
   Context context;
   float pending;
   u32 detour;  // The last place where its alignment left the greedy path.
@@ -71,7 +78,12 @@ struct Scorer {
   }
 
   W2V2_INLINE Hypothesis start() const {
-    return {0, 0, kNoLetters, kNoLetters, 0, ngrams.start(options.lm_score_boundary), 0, kNoDetour, u16(blank), 0};
+    Hypothesis empty{};
+    empty.text = kNoLetters;
+    empty.context = ngrams.start(options.lm_score_boundary);
+    empty.detour = kNoDetour;
+    start_word(empty);
+    return empty;
   }
 
   // The `text` that `spell` would give.
@@ -86,13 +98,20 @@ struct Scorer {
 
   W2V2_INLINE void spell(Hypothesis& hypothesis, Piece piece) const {
     hypothesis.text = text_after(hypothesis, piece);
-    for (const u8* byte = piece.first; byte != piece.end; ++byte) {
-      if (*byte != ' ') {
+    for (const u8* byte = piece.first; byte != piece.end;) {
+      if (*byte == ' ') {
+        if (hypothesis.letters > 0) finish_word(hypothesis);
+        ++byte;
+        continue;
+      }
+      // `byte[1]` is in bounds: the closing token's piece is the last, and it has no letters.
+      const bool may_be_known = hypothesis.known.next_letters & letter_bit(byte[0], byte[1]);
+      for (; byte != piece.end && *byte != ' '; ++byte) {
         hypothesis.word = hash_step(hypothesis.word, *byte);
         hypothesis.letters += starts_letter(*byte) && hypothesis.letters < 0xffff;
-      } else if (hypothesis.letters > 0) {
-        finish_word(hypothesis);
       }
+      const LexiconPrefix* known = may_be_known ? lexicon.find(hypothesis.word) : nullptr;
+      hypothesis.known = known ? *known : LexiconPrefix{};
     }
     hypothesis.pending = hypothesis.letters > 0 ? pending(hypothesis) : 0;
   }
@@ -112,25 +131,28 @@ struct Scorer {
 
   W2V2_INLINE void finish_word(Hypothesis& hypothesis) const {
     if (ngrams.order) {
-      const LexiconPrefix* known = lexicon.find(hypothesis.word);
-      const u32 word = known ? known->word : kUnknownWord;
-      const float offset = known && known->listed ? 0 : options.unk_score_offset;
+      const u32 word = hypothesis.known.word;
+      const float offset = hypothesis.known.listed ? 0 : options.unk_score_offset;
       hypothesis.language += weighted(hypothesis.context, word, offset) + options.beta;
       hypothesis.context.push(word);
     }
     const HotwordPrefix* hot = hotwords.slots ? hotwords.find(hypothesis.word) : nullptr;
     if (hot && hot->whole) hypothesis.language += options.hotword_weight;
     hypothesis.history = (hypothesis.history << (history_shift - 1) << 1) + (hypothesis.word ^ hypothesis.word >> 32);
+    start_word(hypothesis);
+  }
+
+  W2V2_INLINE void start_word(Hypothesis& hypothesis) const {
     hypothesis.word = kNoLetters;
+    hypothesis.known = {kUnknownWord, false, false, ngrams.order ? ~0u : 0};
     hypothesis.letters = 0;
   }
 
   W2V2_INLINE float pending(const Hypothesis& hypothesis) const {
     const HotwordPrefix* hot = hotwords.slots ? hotwords.find(hypothesis.word) : nullptr;
     if (hot) return options.hotword_weight * hot->share;
-    if (!ngrams.order) return 0;
-    const LexiconPrefix* known = lexicon.find(hypothesis.word);
-    return known && known->starts_listed ? 0 : options.unk_score_offset * larger(1.f, hypothesis.letters * (1.f / 6));
+    if (!ngrams.order || hypothesis.known.starts_listed) return 0;
+    return options.unk_score_offset * larger(1.f, hypothesis.letters * (1.f / 6));
   }
 };
 

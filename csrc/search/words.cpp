@@ -6,15 +6,15 @@
 namespace w2v2 {
 namespace {
 
-// Calls `body` with the hash of each prefix that ends on a whole letter, its letters, and whether it is the word.
+// Calls `body` with the hash of each prefix that ends on a whole letter, its letters, and the rest of the word.
 template <class Body>
 void each_prefix(std::string_view word, Body body) {
   u64 hash = kNoLetters;
   int letters = 0;
   for (size_t at = 0; at < word.size(); ++at) {
     hash = hash_step(hash, u8(word[at]));
-    const bool whole = at + 1 == word.size();
-    if (whole || starts_letter(u8(word[at + 1]))) body(hash, ++letters, whole);
+    const std::string_view rest = word.substr(at + 1);
+    if (rest.empty() || starts_letter(u8(rest[0]))) body(hash, ++letters, rest);
   }
 }
 
@@ -35,12 +35,17 @@ Pieces::Pieces(const std::vector<std::string>& pieces, u32 blank) : blank(blank)
 }
 
 void Lexicon::add(std::string_view spelling, u32 word, bool listed) {
-  if (word >= model->unigrams.size()) throw std::invalid_argument("the model has no word " + std::to_string(word));
-  each_prefix(spelling, [&](u64 hash, int, bool whole) {
-    if (!(listed && has_list) && !whole) return;
+  if (word >= model->unigrams.size() || word >> 30)
+    throw std::invalid_argument("no word has the id " + std::to_string(word));
+  each_prefix(spelling, [&](u64 hash, int, std::string_view rest) {
     LexiconPrefix& prefix = prefixes.insert(hash).first;
     prefix.starts_listed |= listed && has_list;
-    if (whole && prefix.word == kUnknownWord) prefix = {word, listed, prefix.starts_listed};
+    if (!rest.empty()) {
+      prefix.next_letters |= letter_bit(rest[0], rest.size() > 1 ? rest[1] : 0);
+    } else if (prefix.word == kUnknownWord) {
+      prefix.word = word;
+      prefix.listed = listed;
+    }
   });
 }
 
@@ -51,9 +56,9 @@ Hotwords::Hotwords(const std::vector<std::string>& words) {
   prefixes.reserve(2 * bytes);
   for (const std::string& word : words) {
     const auto length = std::count_if(word.begin(), word.end(), [](char byte) { return starts_letter(u8(byte)); });
-    each_prefix(word, [&](u64 hash, int letters, bool whole) {
+    each_prefix(word, [&](u64 hash, int letters, std::string_view rest) {
       HotwordPrefix& prefix = prefixes.insert(hash).first;
-      prefix = {std::max(prefix.share, float(letters) / float(length)), prefix.whole || whole};
+      prefix = {std::max(prefix.share, float(letters) / float(length)), prefix.whole || rest.empty()};
     });
   }
 }

@@ -28,6 +28,7 @@ class Options:
     hotword_weight: float
     lm_score_boundary: bool
     prune_history: bool
+    prune_history_from: int
     worst_alignment: bool
     def check(self) -> None: ...
 

@@ -26,7 +26,7 @@ class Kernels:
         self._driver = driver
         checked(driver.cuInit(0))
         device, attributes = checked(driver.cuDeviceGet(ordinal)), driver.CUdevice_attribute
-        major, minor, self.shared_bytes = (
+        major, minor, shared_bytes = (
             checked(driver.cuDeviceGetAttribute(attribute, device))
             for attribute in (
                 attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
@@ -37,8 +37,11 @@ class Kernels:
         self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
         with self._current():
             self._module = checked(driver.cuModuleLoadData(cubin(10 * major + minor)))
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(self._function("search_in_shared_memory"), limit, self.shared_bytes))
+            function, settings = self._function("search_in_shared_memory"), driver.CUfunction_attribute
+            static = checked(driver.cuFuncGetAttribute(settings.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            self.shared_bytes = shared_bytes - static
+            dynamic = settings.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, dynamic, self.shared_bytes))
 
     def launch(self, kernel: str, job: np.ndarray, blocks: int, threads: int, shared_bytes: int, stream: int) -> None:
         arguments = ctypes.c_void_p(job.ctypes.data)

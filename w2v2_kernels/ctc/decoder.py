@@ -14,8 +14,9 @@ from ..ops.logits import check_logits, frame_counts
 from ..packing import Layout, Lengths
 from . import drop_in, pretrained
 from .beam import BeamSearch, Found
-from .language_model import LanguageModel, Name
+from .language_model import LanguageModel
 from .options import BeamOptions, to_native
+from .pretrained import Name
 from .tokenizer import describe, load_tokenizer
 from .transcript import Transcript
 from .vocabulary import Vocabulary
@@ -24,6 +25,7 @@ FRAME_SECONDS = 0.02
 """Wav2Vec2's 320 samples at 16 kHz."""
 
 Logits = Tensor | np.ndarray
+_TORCH_FLOATS = (np.float32, np.float16, np.float64)
 
 
 class CTCDecoder:
@@ -79,7 +81,7 @@ class CTCDecoder:
         frame_seconds: float = FRAME_SECONDS,
         **hub: Any,
     ) -> Self:
-        """The decoder of a checkpoint on the Hugging Face Hub or in a folder: its `alphabet.json`, or else its tokenizer.
+        """The decoder of a checkpoint on the Hub or in a folder: its `alphabet.json`, or else its tokenizer.
 
         Args:
             lm: True for the checkpoint's own language model if it has one, False for none, or another.
@@ -224,5 +226,5 @@ def _as_tensor(logits: Logits) -> Tensor:
         return logits
     # PyTorch takes neither read-only arrays nor negative strides, nor floats such as `longdouble` and JAX's bfloat16.
     array = np.asarray(logits)
-    foreign = "float" in array.dtype.name and array.dtype not in (np.float16, np.float32, np.float64)
+    foreign = array.dtype not in _TORCH_FLOATS and "float" in array.dtype.name
     return torch.from_numpy(np.require(array, np.float32 if foreign else None, ["C", "W"]))

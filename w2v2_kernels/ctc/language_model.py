@@ -11,8 +11,8 @@ import numpy as np
 
 from . import ngram_files, pretrained
 from .options import Weights, to_native
+from .pretrained import Name
 
-Name = str | os.PathLike[str]
 MARKS = ("<unk>", "<s>", "</s>")
 _SUFFIXES = (".arpa", ".bin", ".binary", ".gz", ".klm")
 _ATTRIBUTES = {
@@ -89,7 +89,7 @@ class LanguageModel:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {word: index for index, word in enumerate(self.words)}
+        return {word: index for index, word in reversed(list(enumerate(self.words)))}
 
     def _list(self, unigrams: Iterable[str] | Name | None) -> np.ndarray | None:
         if unigrams is None:

@@ -20,6 +20,7 @@ class BeamOptions(Weights, total=False):
     token_min_logp: float | None
     hotword_weight: float | None
     prune_history: bool | None
+    prune_history_from: int | None
     backend: Literal["cpu", "cuda"] | None
     threads: int | None
 

@@ -52,7 +52,7 @@ class Speller:
         return text.translate(table).split("\n") if table else words
 
     def _other_cases(self, words: list[str]) -> list[list[str]]:
-        """Where the tokens have both cases and the model has one, its words stand for their usual forms in the other."""
+        """Where the tokens have both cases and the model has one, its words stand for their other usual forms."""
         text = "".join(words)
         if any(letter.isupper() and letter.lower() in self._letters for letter in self._letters):
             cases = (str.upper,) if text.islower() else (str.lower,) if text.isupper() else ()

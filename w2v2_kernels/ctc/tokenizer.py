@@ -1,14 +1,14 @@
 """Loading a transformers tokenizer, and reading it by its attributes alone."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .pretrained import Name
 from .vocabulary import WORD_START
 
 
-def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> Any:
+def load_tokenizer(name: Name, **options: Any) -> Any:
     from transformers import AutoTokenizer
 
     try:

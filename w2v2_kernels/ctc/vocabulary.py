@@ -15,7 +15,6 @@ WORD_START = "▁"
 _CONTINUATION = "##"
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
 _UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
-_WORD = re.compile(r"\S+")
 
 
 class Vocabulary:
@@ -74,10 +73,11 @@ class Vocabulary:
         text = "".join(self._pieces.take(tokens).tolist())
         # The run that wrote each character of the text.
         author = np.arange(own.start, own.stop).repeat(self._lengths.take(tokens))
-        edges = np.array([match.span() for match in _WORD.finditer(text)], int).reshape(-1, 2)
-        first, last = author[edges[:, 0]], author[edges[:, 1] - 1]
+        spaces = np.char.isspace(np.frombuffer(f" {text} ".encode("utf-32-le"), "<U1"))
+        edges = (spaces[1:] != spaces[:-1]).nonzero()[0]
+        first, last = author[edges[::2]], author[edges[1::2] - 1]
         # Every other range lies between two words. One more value lets the last word end with the text.
-        lowest = np.minimum.reduceat(np.append(runs.confidences[author], 0), edges.ravel())[::2]
+        lowest = np.minimum.reduceat(np.append(runs.confidences[author], 0), edges)[::2]
         return (
             list(map(self._tidy, text.split())),
             runs.starts[first].tolist(),

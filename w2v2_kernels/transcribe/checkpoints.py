@@ -1,6 +1,5 @@
 """Loading a checkpoint, and refusing one that would give random text."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +9,9 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, Wav2Vec2FeatureExtractor, Wav2Vec2Processor
 from transformers.utils import logging
 
+from ..ctc import LanguageModel
+from ..ctc.pretrained import Name
 from ..ctc.tokenizer import load_tokenizer
-
-Name = str | os.PathLike[str]
 
 
 def placement(device: torch.device | str | None, dtype: torch.dtype | str | None) -> tuple[torch.device, torch.dtype]:
@@ -62,6 +61,13 @@ def load_processor(name: Name, target_lang: str | None, **hub: Any) -> Any:
     language = {"target_lang": target_lang} if target_lang else {}
     feature_extractor = Wav2Vec2FeatureExtractor.from_pretrained(name, **hub)
     return Wav2Vec2Processor(feature_extractor, load_tokenizer(name, **language, **hub))
+
+
+def load_own_lm(name: Name, target_lang: str | None, **hub: Any) -> LanguageModel | None:
+    """A checkpoint's language model is for the language that it was saved in."""
+    if target_lang and target_lang != getattr(load_tokenizer(name, **hub), "target_lang", None):
+        return None
+    return LanguageModel.find(name, **hub)
 
 
 @contextmanager

@@ -11,15 +11,20 @@ import torch
 from torch import Tensor
 from transformers import Wav2Vec2ForCTC
 
-from ..ctc import CTCDecoder, Transcript
+from ..ctc import CTCDecoder, LanguageModel, Transcript
+from ..ctc.beam import as_phrases
+from ..ctc.pretrained import Name
 from ..integrations.packed_ctc import input_device, packed_logits
 from ..integrations.stages import conv_geometry, samples_per_output
 from ..ops import NonFiniteLogits
+from ..packing import Layout
 from . import batching, checkpoints
 from .sources import AudioError, Clip, Source, load
 
 CPU_BATCH_FRAMES = 2048
 GPU_BATCH_FRAMES = 32768
+FULL_HISTORY_FRAMES = 3000
+"""Later in a clip, variants of words long past would fill the beam and leave no room for the present ones."""
 _ONE_SOURCE = (str, os.PathLike, np.ndarray, Tensor)
 
 
@@ -31,9 +36,20 @@ class Transcriber:
         processor: Its processor, which has a `feature_extractor` and a `tokenizer`.
         batch_frames: How many of the encoder's frames, usually 50 a second, go through the model together. This sets
             the memory in use. A longer clip goes alone.
+        lm: A `LanguageModel`, its file, or a folder or Hub repository that has one.
+        beam_width, hotwords: As in `CTCDecoder.beam`. With neither, and no `lm`, decoding is greedy.
     """
 
-    def __init__(self, model: Any, processor: Any, *, batch_frames: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        *,
+        batch_frames: int | None = None,
+        lm: LanguageModel | Name | None = None,
+        beam_width: int | None = None,
+        hotwords: Iterable[str] | None = None,
+    ) -> None:
         if not isinstance(model, Wav2Vec2ForCTC):
             raise TypeError(f"the model must be a Wav2Vec2ForCTC, not a {type(model).__name__}")
         if batch_frames is not None and batch_frames < 1:
@@ -45,18 +61,23 @@ class Transcriber:
         self._normalize = processor.feature_extractor.do_normalize
         self._hop = math.prod(conv_geometry(model.wav2vec2)[1])
         frame_seconds = samples_per_output(model.wav2vec2) / self.sampling_rate
-        self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, frame_seconds=frame_seconds)
-        self.decoder.vocabulary.check(model.config.vocab_size)
+        self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, lm, frame_seconds=frame_seconds)
+        self.beam_width, self.hotwords = beam_width, as_phrases(hotwords)
+        # Whatever is wrong with the vocabulary or the options shows now, before any audio is read.
+        self._decode(torch.empty(0, 0, model.config.vocab_size, device="cpu"))
 
     @classmethod
     def from_pretrained(
         cls,
-        name_or_folder: checkpoints.Name,
+        name_or_folder: Name,
         device: torch.device | str | None = None,
         dtype: torch.dtype | str | None = None,
         *,
         target_lang: str | None = None,
         batch_frames: int | None = None,
+        lm: LanguageModel | Name | bool | None = True,
+        beam_width: int | None = None,
+        hotwords: Iterable[str] | None = None,
         **hub: Any,
     ) -> Self:
         """Load a checkpoint from the Hugging Face Hub or a folder.
@@ -65,6 +86,7 @@ class Transcriber:
             device: By default, the GPU if there is one.
             dtype: By default, float16 on a GPU and float32 on the CPU.
             target_lang: The language of an MMS checkpoint, such as "fra".
+            lm: True for the checkpoint's own language model if it has one, False for none, or another.
             hub: For transformers: `revision`, `cache_dir`, `token`, `local_files_only`.
         """
         where = checkpoints.placement(device, dtype)
@@ -72,7 +94,10 @@ class Transcriber:
         model = checkpoints.load_model(Wav2Vec2ForCTC, name_or_folder, config, *where, **hub)
         if target_lang:
             model.load_adapter(target_lang, **hub)
-        return cls(model, checkpoints.load_processor(name_or_folder, target_lang, **hub), batch_frames=batch_frames)
+        processor = checkpoints.load_processor(name_or_folder, target_lang, **hub)
+        if lm is True:
+            lm = checkpoints.load_own_lm(name_or_folder, target_lang, **hub)
+        return cls(model, processor, batch_frames=batch_frames, lm=lm or None, beam_width=beam_width, hotwords=hotwords)
 
     @overload
     def __call__(self, audio: Source) -> Transcript: ...  # type: ignore[overload-overlap]
@@ -115,14 +140,21 @@ class Transcriber:
         with _in_eval_mode(self.model):
             logits, layout = packed_logits(self.model, audio)
         try:
-            return self.decoder.greedy(logits, layout)
+            return self._decode(logits, layout)
         except NonFiniteLogits:
             # NaN stays within its clip all the way here, so sound audio need never be searched for it.
             return [self._decode_alone(*pair) for pair in zip(clips, layout.split(logits), strict=True)]
 
+    def _decode(self, logits: Tensor, layout: Layout | None = None) -> list[Transcript]:
+        if self.decoder.lm is None and self.beam_width is None and not self.hotwords:
+            return self.decoder.greedy(logits, layout)
+        return self.decoder.beam(
+            logits, layout, self.beam_width, self.hotwords, prune_history=True, prune_history_from=FULL_HISTORY_FRAMES
+        )
+
     def _decode_alone(self, clip: Clip, logits: Tensor) -> Transcript | AudioError:
         try:
-            return self.decoder.greedy(logits[None])[0]
+            return self._decode(logits[None])[0]
         except NonFiniteLogits:
             if not clip.samples.isfinite().all():
                 return AudioError(f"{clip.name}: the audio holds NaN or infinity")
