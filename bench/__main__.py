@@ -1,4 +1,4 @@
-"""Run the GPU tests and the benchmarks, offline, from a bare checkout: `python -m bench [PART...]`.
+"""Run the GPU tests and the benchmarks, offline, from a built checkout: `python -m bench [PART...]`.
 
 Each result is saved to bench/results/ as soon as it is measured.
 """
@@ -20,6 +20,8 @@ PARTS = {
     "float16": ["bench", "-k", "float16 and not bfloat16 and not 1b"],
     "1b": ["bench", "-k", "bfloat16 and 1b"],
     "cpu": ["bench/test_model.py", "-k", "cpu"],
+    "beam": ["bench/test_beam.py", "-m", "gpu"],
+    "cpu-beam": ["bench/test_beam.py", "bench/test_loading.py", "-m", "not gpu"],
 }
 DEFAULT = ["tests", "weights", "kernels", "models", "float32"]
 
@@ -33,9 +35,9 @@ def run(part):
     workers = str(max(1, min(8, (os.cpu_count() or 1) // 2)))
     if part in ("tests", "weights"):
         return pytest(*PARTS[part], "-n", workers)
-    if part == "cpu":
+    if part.startswith("cpu"):
         return pytest(*PARTS[part], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    if part != "float32":
+    if part not in ("float32", "beam"):
         # Compiling takes most of the time. An untimed pass in parallel fills the compilers' caches.
         pytest(*PARTS[part], "-n", workers, "--benchmark-disable", capture_output=True)
     return pytest(*PARTS[part], "--benchmark-columns=median,iqr,rounds")

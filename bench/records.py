@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 RESULTS = Path(__file__).parent / "results"
-LIBRARIES = ("torch", "triton", "transformers", "onnxruntime")
+LIBRARIES = ("torch", "triton", "transformers", "onnxruntime", "pyctcdecode", "kenlm", "flashlight-text", "torchaudio")
 
 
 def save(key, case, record):

@@ -15,20 +15,35 @@ GPU_KEYS = {
     "positional_conv": "3x best stock",
     "attention": "5x SDPA on mixed; level with varlen_attn, and with cuDNN on equal",
     "greedy": "10x argmax and batch_decode",
+    "beam": "2x torchaudio's `cuda_ctc_decoder`, at beam 10",
+    "beam.lm": "100x pyctcdecode, 4x large's forward pass, ahead of our C++, at 256 clips",
     "qkv": None,
     "linear_gelu": None,
     "layer_norm": None,
 }
-CPU_KEYS = {"model.mixed": "5x SDPA", "model.single": "level with ONNX Runtime"}
+CPU_KEYS = {
+    "model.mixed": "5x SDPA",
+    "model.single": "level with ONNX Runtime",
+    "beam.lm": "30x pyctcdecode, on one thread",
+    "beam.threads": "near-linear",
+    "beam.hotwords": "at most 1.5 times the time with none, which is a ratio of 0.67x",
+    "beam.hour": "linear, which is a ratio of 1x",
+    "lm.load": "level with KenLM, in at most twice its memory",
+}
 FIGURES = {
     "Of ceiling": lambda record: "of_ceiling" in record and f"{record['of_ceiling']:.0%}",
-    "Memory / SDPA's": lambda record: (
-        "peak_mb" in record and "{ours:,.0f} / {sdpa:,.0f} MB".format(**record["peak_mb"])
-    ),
+    "Per frame": lambda record: "us_per_frame" in record and f"{record['us_per_frame']:.3g} µs",
+    "Memory / SDPA's": lambda record: memory(record, "sdpa"),
+    "Memory / KenLM's": lambda record: memory(record, "kenlm"),
     "Error / limit": lambda record: (
         "limit" in record["parity"] and "{ours:.1e} / {limit:.1e}".format(**record["parity"])
     ),
 }
+
+
+def memory(record, peer):
+    peaks = record.get("peak_mb", {})
+    return peer in peaks and f"{peaks['ours']:,.0f} / {peaks[peer]:,.0f} MB"
 
 
 def table(cases):
