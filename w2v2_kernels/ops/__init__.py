@@ -1,10 +1,12 @@
 """The kernels as functions of packed, channels-last tensors.
 
 Each op is a package: the public function checks its arguments and picks a back end, `plain.py` is the specification
-and the path for CPUs and for gradients, and `kernels.py` has the Triton code.
+and the path for CPUs, `kernels.py` has the Triton code, and `gradients.py` the autograd node with the backward kernels.
 """
 
+from .activation import activate
 from .attention import attention
+from .dropout import Draws, Dropout
 from .first_conv import ClipAffine, Slab, first_conv, fold_group_norm
 from .greedy import Runs, greedy
 from .layer_norm import Norm, add_layer_norm, layer_norm
@@ -16,10 +18,13 @@ from .strided_conv import strided_conv
 
 __all__ = [
     "ClipAffine",
+    "Draws",
+    "Dropout",
     "NonFiniteLogits",
     "Norm",
     "Runs",
     "Slab",
+    "activate",
     "add_layer_norm",
     "attention",
     "first_conv",

@@ -44,12 +44,11 @@ def choose(first: Tensor, *others: Tensor | None) -> Gpu | str:
     gpu = probe(device)
     if isinstance(gpu, str):
         return gpu
-    recording = torch.is_grad_enabled()
+    if torch._C._are_functorch_transforms_active():
+        return "the call is inside a torch.func transform"
     for tensor in (first, *others):
         if tensor is None:
             continue
-        if recording and tensor.requires_grad:
-            return "the call needs gradients"
         if tensor.dtype not in _TRITON_DTYPES:
             return f"there are no kernels for {tensor.dtype}"
         if type(tensor) not in _ORDINARY or tensor.device != device:
