@@ -4,16 +4,26 @@ from torch import Tensor
 
 from ...packing import Layout
 from .. import backend
+from ..dropout import Dropout
 from . import plain
 
 MAX_HEAD_SIZE = 128
 """Larger heads take the plain form."""
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None = None) -> Tensor:
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float | None = None,
+    *,
+    dropout: Dropout | None = None,
+) -> Tensor:
     """`softmax(scale * query key') value` within each clip. All four tensors are `[frames, heads, head_size]`.
 
-    The operands may be slices of one fused product. `scale` is by default `head_size ** -0.5`.
+    The operands may be slices of one fused product. `scale` is by default `head_size ** -0.5`. `dropout` acts on the
+    softmax: its row is `frame * heads + head`, and its column is the key's index within the clip.
     """
     if query.dim() != 3 or not (query.shape == key.shape == value.shape and query.dtype == key.dtype == value.dtype):
         found = ", ".join(f"{tuple(operand.shape)} {operand.dtype}" for operand in (query, key, value))
@@ -23,7 +33,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: 
     gpu = backend.choose(query, key, value)
     # The kernel takes the row maximum before it scales, which is only right for a positive scale.
     if isinstance(gpu, str) or query.shape[2] > MAX_HEAD_SIZE or scale <= 0:
-        return plain.attention(query, key, value, layout, scale)
+        return plain.attention(query, key, value, layout, scale, dropout)
+    if dropout or backend.needs_grad(query, key, value):
+        return plain.attention(query, key, value, layout, scale, dropout)
     from . import kernels
 
     return kernels.attention(gpu, query, key, value, layout, scale)
