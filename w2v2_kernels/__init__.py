@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from . import nn, ops
     from .ctc import CTCDecoder, LanguageModel, Transcript, Word
     from .integrations import apply, explain, register, revert
+    from .ops import ctc_loss
     from .packing import Audio, Capacity, Layout
     from .transcribe import Transcriber
 
@@ -23,6 +24,7 @@ _HOMES = {
     "Transcript": "ctc",
     "Word": "ctc",
     "apply": "integrations",
+    "ctc_loss": "ops",
     "explain": "integrations",
     "register": "integrations",
     "revert": "integrations",
@@ -37,6 +39,7 @@ __all__ = [
     "Transcript",
     "Word",
     "apply",
+    "ctc_loss",
     "explain",
     "nn",
     "ops",

@@ -6,11 +6,12 @@ and the path for CPUs, `kernels.py` has the Triton code, and `gradients.py` the 
 
 from .activation import activate
 from .attention import attention
+from .ctc_loss import ctc_loss
 from .dropout import Draws, Dropout
 from .first_conv import ClipAffine, Slab, first_conv, fold_group_norm
 from .greedy import Runs, greedy
 from .layer_norm import Norm, add_layer_norm, layer_norm
-from .linear import linear, qkv_linear
+from .linear import feed_forward, linear, qkv_linear
 from .logits import NonFiniteLogits
 from .mask_lengths import mask_lengths
 from .positional_conv import positional_conv
@@ -27,6 +28,8 @@ __all__ = [
     "activate",
     "add_layer_norm",
     "attention",
+    "ctc_loss",
+    "feed_forward",
     "first_conv",
     "fold_group_norm",
     "greedy",

@@ -1,0 +1,42 @@
+"""The CTC loss of raw logits, with the log-softmax fused in."""
+
+from torch import Tensor
+
+from ...packing import Layout, Lengths
+from ..logits import check_logits, frame_counts
+from . import plain
+from .labels import Labels, read_targets, to_host
+
+
+def ctc_loss(
+    logits: Tensor,
+    labels: Labels,
+    lengths: Lengths | Layout | None = None,
+    label_lengths: Lengths | None = None,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """Minus the log-probability of each clip's labels, in float32, or in float64 for float64 logits.
+
+    Labels and lengths are checked on the host. If they are there already nothing waits for the GPU, and if not, they
+    cost one synchronisation together.
+
+    Args:
+        logits: `[clips, frames, tokens]`, or `[frames, tokens]` with a layout. Padding may hold anything, and gets a
+            zero gradient.
+        labels: `[clips, width]`, or every clip's end to end. A clip may have 16,384.
+        lengths: Each clip's frames, or the layout. By default there is no padding.
+        label_lengths: Each clip's number of labels. Without them, negative labels are skipped wherever they are.
+        blank: The blank's token.
+        reduction: "none", "sum", or "mean", which first divides each loss by its number of labels.
+        zero_infinity: Labels that their clip cannot spell give zero loss and gradient, in place of inf and NaN.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
+    check_logits(logits, lengths, blank)
+    labels, lengths, label_lengths = to_host(labels, lengths, label_lengths)
+    frames = frame_counts(logits, lengths)
+    targets = read_targets(labels, label_lengths, len(frames), logits.shape[-1], blank)
+    layout = lengths if isinstance(lengths, Layout) else None
+    return plain.ctc_loss(logits, layout, frames, targets, blank, reduction, zero_infinity)
