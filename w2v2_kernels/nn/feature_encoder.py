@@ -27,18 +27,18 @@ def count_frames(samples: int, kernels: Iterable[int], strides: Iterable[int]) -
     return samples
 
 
-def encode_rows(layers: Any, rows: Tensor, lengths: Lengths | None = None) -> Tensor:
+def encode_rows(layers: Any, rows: Tensor, lengths: Lengths | None = None, *, checkpoint: bool = False) -> Tensor:
     """`encode_audio` in the reference module's shapes: `[clips, samples]` to `[clips, channels, frames]`."""
     audio = Audio.from_rows(rows, lengths)
     kernels, strides = zip(*((layer.conv.kernel_size[0], layer.conv.stride[0]) for layer in layers), strict=True)
     layout = Layout([count_frames(length, kernels, strides) for length in audio.lengths], rows.device)
-    features = encode_audio(layers, audio, layout)
+    features = encode_audio(layers, audio, layout, checkpoint=checkpoint)
     if rows.is_cuda and torch.is_autocast_enabled("cuda") and getattr(layers[-1], "layer_norm", None):
         features = features.float()  # As the reference's last norm leaves them.
     return layout.unpack(features, count_frames(rows.shape[1], kernels, strides)).mT
 
 
-def encode_audio(layers: Any, audio: Audio, layout: Layout) -> Tensor:
+def encode_audio(layers: Any, audio: Audio, layout: Layout, *, checkpoint: bool = False) -> Tensor:
     """Packed features, `[frames, channels]`. Each layer has a `conv`, an `activation` and perhaps a `layer_norm`.
 
     The batch runs through the layers as one sequence, in slabs, so that memory does not grow with it.
