@@ -67,7 +67,7 @@ class Layout:
         if capacity is not None:
             tiles += [0] * (4 * (self.frames // QUERY_TILE + self.clips) - len(tiles))
         # With the tiles first both parts start on 16 bytes, whatever the clips, and Triton compiles one variant.
-        self.table = _upload(tiles + starts + [used.frames] * (self.clips - used.clips), np.int32, device)
+        self.table = upload(tiles + starts + [used.frames] * (self.clips - used.clips), np.int32, device)
         self.tiles = self.table[: len(tiles)].view(-1, 4)
         self.offsets = self.table[len(tiles) :]
 
@@ -107,7 +107,7 @@ class Layout:
     @cached_property
     def key_mask(self) -> Tensor:
         """`[clips, longest clip]`, true on each clip's keys."""
-        keys = _upload(self.keys, np.int32, self.table.device)
+        keys = upload(self.keys, np.int32, self.table.device)
         return torch.arange(max(self.lengths), device=keys.device) < keys[:, None]
 
     def pack(self, padded: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ class Audio:
         spans = list(zip(self.starts, self.lengths, strict=True))
         if max(map(sum, spans), default=0) > len(samples):
             raise ValueError(f"a clip ends past the last of {len(samples)} samples")
-        self.table = _upload(spans, np.int64, samples.device)
+        self.table = upload(spans, np.int64, samples.device)
 
     @classmethod
     def from_rows(cls, rows: Tensor, lengths: Lengths | None = None) -> Self:
@@ -197,6 +197,6 @@ def host_lengths(lengths: Lengths) -> tuple[int, ...]:
     return tuple(array.tolist())
 
 
-def _upload(values: Sequence, dtype: type, device: torch.device | str) -> Tensor:
+def upload(values: Sequence | np.ndarray, dtype: type, device: torch.device | str) -> Tensor:
     # CUDA stages pageable memory before the copy returns, so there is no need to wait for the stream.
     return torch.from_numpy(np.array(values, dtype)).to(device, non_blocking=torch.device(device).type == "cuda")

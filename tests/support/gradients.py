@@ -1,8 +1,15 @@
 """Comparing an op's gradients with those of a stock computation."""
 
+import pytest
 import torch
 
 from .models import assert_parity
+
+PRECISIONS = pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [(torch.float32, False), (torch.float16, False), (torch.float16, True), (torch.bfloat16, True)],
+    ids=["float32", "float16", "float16 autocast", "bfloat16 autocast"],
+)
 
 
 def with_gradients(function, operands):

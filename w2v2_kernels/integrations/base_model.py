@@ -26,6 +26,8 @@ class Call:
     mask_time_indices: Tensor | None = None
     real: Tensor | None = None
     """Set by the base model: `[clips, frames]`, true on the clips' own output frames. None without padding."""
+    frames: tuple[int, ...] = ()
+    """Set by the base model: each clip's output frames."""
 
 
 def read_lengths(input_values: Tensor, attention_mask: Tensor | None) -> tuple[int, ...]:
@@ -65,7 +67,7 @@ def forward(
     output = _record(self, input_values, call, stages_out, return_dict=True, **kwargs)
     hidden, features = stages_out
     if w2v2_call:
-        w2v2_call.real = hidden.mask()
+        w2v2_call.real, w2v2_call.frames = hidden.mask(), hidden.layout.lengths
     # Layers that ran as stock modules leave values in the padding.
     if (output.hidden_states or output.attentions) and (real := features.mask()) is not None:
         if output.hidden_states:

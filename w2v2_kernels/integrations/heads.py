@@ -1,6 +1,7 @@
 """The `forward` of each swapped head: the stock one, corrected wherever it would look at padded frames."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -11,8 +12,10 @@ from transformers import Wav2Vec2ForCTC
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils.generic import can_return_tuple
 
+from .. import ops
 from ..nn.feature_encoder import count_frames
-from ..nn.fusing import has_hooks, obstacle, project
+from ..nn.fusing import dropout_rate, has_hooks, obstacle, project
+from ..packing import Layout, Lengths
 from . import stages
 from .base_model import Call, encode, read_lengths, zero_padding
 from .binding import foreign_forward, is_whole, stock_forward
@@ -44,16 +47,31 @@ def ctc(
 ) -> Any:
     call = Call(read_lengths(input_values, attention_mask), kwargs.get("mask_time_indices"))
     extras = any(stages.asks_for(self, kwargs, output) for output in ("output_hidden_states", "output_attentions"))
-    if labels is None and not extras and not ctc_obstacle(self):
+    # A loss function that the user has set expects stock's arguments.
+    theirs = labels if hasattr(self, "_loss_function") else None
+    # Fetching the labels later would wait for the whole forward pass.
+    ours = None if labels is None or theirs is not None else labels.cpu()
+    if theirs is None and not extras and not ctc_obstacle(self):
         hidden, _ = encode(self.wav2vec2, input_values, call)
-        logits = hidden.holding(project(self.lm_head, hidden.packed))
-        dense = logits.layout.is_dense(logits.width)
-        return CausalLMOutput(logits=logits.rows(None if dense else _blank_row(self, logits.packed)))
-    output = _stock(self, input_values, attention_mask, call, labels=labels, **kwargs)
+        dropout = ops.Draws(hidden.packed.device)(dropout_rate(self.dropout))
+        logits = hidden.holding(project(self.lm_head, ops.activate(hidden.packed, dropout=dropout)))
+        rows = logits.rows(None if logits.layout.is_dense(logits.width) else _blank_row(self, logits.packed))
+        return CausalLMOutput(loss=_ctc_loss(self, logits.packed, logits.layout, ours), logits=rows)
+    output = _stock(self, input_values, attention_mask, call, labels=theirs, **kwargs)
     if call.real is not None:
         real = call.real[:, :, None].to(output.logits.device)
         output.logits = output.logits.where(real, _blank_row(self, output.logits))
-    return output
+    return output if ours is None else replace(output, loss=_ctc_loss(self, output.logits, call.frames, ours))
+
+
+def _ctc_loss(model: Any, logits: Tensor, lengths: Layout | Lengths, labels: Tensor | None) -> Tensor | None:
+    """Labels are padded with -100 or with the pad token, which is the blank."""
+    if labels is None:
+        return None
+    config = model.config
+    labels = labels.masked_fill(labels == config.pad_token_id, -100)
+    settings = config.pad_token_id, config.ctc_loss_reduction, config.ctc_zero_infinity
+    return ops.ctc_loss(logits, labels, lengths, None, *settings)
 
 
 def ctc_obstacle(model: Any) -> str | None:

@@ -13,17 +13,14 @@ from ..nn.positional_conv import embed_rows
 from ..packing import Layout
 from . import routes
 from .binding import stock_forward
-from .stages import asks_for
+from .stages import asks_for, start_graph
 
 
 def feature_encoder(self: Any, input_values: Tensor) -> Tensor:
-    if feature_encoder_obstacle(self):
+    if routes.children(self):
         return stock_forward(self)(input_values)
-    return encode_rows(self.conv_layers, input_values)
-
-
-def feature_encoder_obstacle(module: Any) -> str | None:
-    return "it is being trained" if module.training and module._requires_grad else routes.children(module)
+    features = encode_rows(self.conv_layers, input_values, checkpoint=routes.is_checkpointed(self))
+    return start_graph(self, features)
 
 
 def positional_conv(self: Any, hidden_states: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import nn
 from transformers import Wav2Vec2ForCTC
 
@@ -12,7 +11,7 @@ from ..nn.fusing import LINEARS, is_gelu, is_linear, obstacle
 from ..ops import backend
 from ..ops.attention import MAX_HEAD_SIZE
 from ..ops.first_conv import MAX_TAPS
-from . import heads, parts, routes
+from . import heads, routes
 from .binding import is_bound, is_whole
 from .registry import ATTENTION
 from .swap import base_models
@@ -33,23 +32,19 @@ class Report(list[Part]):
 
     def __repr__(self) -> str:
         width = max(len(part.name) for part in self)
-        lines = [f"{part.name:{width}}  {part.backend:7}  {part.reason}" for part in self]
-        if any(part.backend == "triton" for part in self):
-            lines.append("A call that needs gradients takes pytorch in place of triton: use torch.inference_mode().")
-        return "\n".join(lines)
+        return "\n".join(f"{part.name:{width}}  {part.backend:7}  {part.reason}" for part in self)
 
 
 def explain(model: nn.Module, *, output_attentions: bool | None = None) -> Report:
-    """Which back end each part of `model` takes in a call that needs no gradients, and why."""
+    """Which back end each part of `model` takes, and why."""
     report = Report()
-    with torch.no_grad():
-        for base in base_models(model):
-            attentions = base.config.output_attentions if output_attentions is None else output_attentions
-            report += (_whole if is_whole(base) else _by_parts)(base, bool(attentions))
-        for head in model.modules():
-            if isinstance(head, Wav2Vec2ForCTC):
-                blocked = heads.ctc_obstacle(head) or (None if is_whole(head) else _STOCK)
-                report.append(_part("lm_head", head.lm_head, blocked))
+    for base in base_models(model):
+        attentions = base.config.output_attentions if output_attentions is None else output_attentions
+        report += (_whole if is_whole(base) else _by_parts)(base, bool(attentions))
+    for head in model.modules():
+        if isinstance(head, Wav2Vec2ForCTC):
+            blocked = heads.ctc_obstacle(head) or (None if is_whole(head) else _STOCK)
+            report.append(_part("lm_head", head.lm_head, blocked))
     return report
 
 
@@ -68,14 +63,14 @@ def _whole(model: Any, attentions: bool) -> Iterator[Part]:
 def _by_parts(model: Any, attentions: bool) -> Iterator[Part]:
     features, encoder = model.feature_extractor, model.encoder
     positions = encoder.pos_conv_embed
-    yield _part("feature_encoder", features, parts.feature_encoder_obstacle(features) if is_bound(features) else _STOCK)
+    yield _part("feature_encoder", features, routes.children(features) if is_bound(features) else _STOCK)
     yield Part("feature_projection", "stock", _STOCK)
     yield _part("positional_conv", positions, obstacle(positions._modules) if is_bound(positions) else _STOCK)
     blocked = None
     if not (is_bound(encoder) or model.config._attn_implementation == ATTENTION):
         blocked = _STOCK
-    elif attentions or encoder.training:
-        blocked = routes.ATTENTIONS if attentions else "it is in training mode"
+    elif attentions:
+        blocked = routes.ATTENTIONS
     yield from _per_layer("attention", encoder.layers, [blocked] * len(encoder.layers))
     yield Part("feed_forward", "stock", _STOCK)
 
@@ -94,7 +89,8 @@ def _part(name: str, module: Any, blocked: str | None) -> Part:
         return Part(name, "stock", blocked)
     if not (weights := [weight for weight in module.parameters() if weight.is_floating_point()]):
         return Part(name, "pytorch", "its weights are quantised, and its linear layers are called as modules")
-    gpu = backend.choose(*weights)
+    # A sharded weight is an ordinary tensor by the time that it is used.
+    gpu = backend.choose(*(getattr(weight, "_local_tensor", weight) for weight in weights))
     if name == "attention" and module.head_dim > MAX_HEAD_SIZE:
         gpu = f"heads are wider than {MAX_HEAD_SIZE}"
     notes = [gpu if isinstance(gpu, str) else f"sm_{gpu.capability}, {str(weights[0].dtype).removeprefix('torch.')}"]

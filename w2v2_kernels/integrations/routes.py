@@ -10,6 +10,8 @@ from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 from ..nn import Attention, FeatureEncoder, PositionalConv
 from ..nn.feature_encoder import ConvLayer
 from ..nn.fusing import FUSED, obstacle
+from . import sharding
+from .binding import foreign_forward
 
 ATTENTIONS = "output_attentions needs the whole matrix of scores"
 
@@ -33,8 +35,7 @@ _STOCK = FUSED | {name: tuple(cls.forward for cls in classes) for name, classes 
 
 
 def feature_encoder(model: Any) -> str | None:
-    module = model.feature_extractor
-    return "it is checkpointed" if is_checkpointed(module) else obstacle({"feature_extractor": module}, _STOCK)
+    return obstacle({"feature_extractor": model.feature_extractor}, _STOCK)
 
 
 def is_checkpointed(feature_encoder: Any) -> bool:
@@ -52,7 +53,13 @@ def encoder(model: Any, output_attentions: bool) -> str | None:
 
 
 def layer(module: Any) -> str | None:
-    return obstacle({"layers": module}, _STOCK)
+    if not sharding.is_sharded(module):
+        return obstacle({"layers": module}, _STOCK)
+    inner = sharding.unwrap(module)
+    if type(inner).forward not in _STOCK["layers"] or foreign_forward(inner):
+        return "a sharded layer has a forward of its own"
+    hooks = (*inner._forward_pre_hooks.values(), *inner._forward_hooks.values())
+    return "a sharded layer has a hook" if any(map(sharding.is_foreign, hooks)) else children(inner)
 
 
 def children(module: Any) -> str | None:

@@ -5,22 +5,26 @@ Hooks then see stock's shapes, and each clip still gets the result that it would
 """
 
 import math
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.masking_utils import create_bidirectional_mask
 from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
 from .. import ops
-from ..nn.encoder_layer import Stream, post_norm_layer, pre_norm_layer
+from ..nn.encoder_layer import Stream
 from ..nn.feature_encoder import count_frames, encode_audio
-from ..nn.fusing import project
+from ..nn.fusing import dropout_rate, project
 from ..nn.positional_conv import embed_positions
 from ..nn.unpadded import Unpadded
 from ..packing import Audio, Layout
-from . import routes
+from . import layers, routes, sharding
+from .augmenting import spec_augment
 
 
 class Frames(NamedTuple):
@@ -63,18 +67,18 @@ def run(
     device = audio.samples.device
     layout = Layout([count_frames(length, kernels, strides) for length in lengths or audio.lengths], device)
     empty = Frames(audio.samples, layout, count_frames(samples, kernels, strides))
-    hidden, features = _project_features(model, _encode_audio(model, audio, samples, empty))
+    draws = ops.Draws(device)
+    hidden, features = _project_features(model, _encode_audio(model, audio, samples, empty), draws)
     if mask_time_indices is not None or model.training:
-        # SpecAugment writes in place, and draws from NumPy for the padded shape.
-        hidden = hidden.from_rows(model._mask_hidden_states(hidden.rows().clone(), mask_time_indices, hidden.mask()))
-    hidden = _encode(model, hidden, kwargs)
+        hidden = hidden.holding(spec_augment(model, hidden.packed, layout, hidden.width, mask_time_indices))
+    hidden = _encode(model, hidden, draws, kwargs)
     return (hidden if model.adapter is None else _adapt(model.adapter, hidden)), features
 
 
 def conv_geometry(model: Any) -> tuple[list[int], list[int]]:
     """Kernel sizes and strides. The modules outrank the config: people shorten a stride to get more frames."""
-    layers = getattr(model.feature_extractor, "conv_layers", ())
-    convs = [conv for layer in layers if isinstance(conv := layer._modules.get("conv"), torch.nn.Conv1d)]
+    stack = getattr(model.feature_extractor, "conv_layers", ())
+    convs = [conv for layer in stack if isinstance(conv := layer._modules.get("conv"), torch.nn.Conv1d)]
     if len(convs) != len(model.config.conv_kernel):
         return model.config.conv_kernel, model.config.conv_stride
     return [conv.kernel_size[0] for conv in convs], [conv.stride[0] for conv in convs]
@@ -93,9 +97,8 @@ def _encode_audio(model: Any, audio: Audio, samples: int, frames: Frames) -> Fra
     if frames.layout.frames == 0:
         return frames.holding(audio.samples.new_zeros(0, model.config.conv_dim[-1], dtype=dtype))
     if not routes.feature_encoder(model):
-        packed = encode_audio(module.conv_layers, audio, frames.layout)
-        # Stock does this to the waveform: reentrant checkpointing gives no gradients unless its input needs them.
-        return frames.holding(packed.requires_grad_() if module.training and module._requires_grad else packed)
+        packed = encode_audio(module.conv_layers, audio, frames.layout, checkpoint=routes.is_checkpointed(module))
+        return frames.holding(start_graph(module, packed))
 
     sees_padding = model.config.feat_extract_norm == "group" and min(audio.lengths) < samples
     if sees_padding and (routes.is_checkpointed(module) or type(module) is not stock.Wav2Vec2FeatureEncoder):
@@ -107,16 +110,22 @@ def _encode_audio(model: Any, audio: Audio, samples: int, frames: Frames) -> Fra
     return frames.from_rows(rows.mT)
 
 
-def _project_features(model: Any, frames: Frames) -> tuple[Frames, Frames]:
+def start_graph(feature_encoder: Any, features: Tensor) -> Tensor:
+    """Stock does this to the waveform: reentrant checkpointing gives no gradients unless its input needs them."""
+    return features.requires_grad_() if feature_encoder.training and feature_encoder._requires_grad else features
+
+
+def _project_features(model: Any, frames: Frames, draws: ops.Draws) -> tuple[Frames, Frames]:
     module = model.feature_projection
     if routes.feature_projection(model):
         hidden, features = module(frames.rows())
         return frames.from_rows(hidden), frames.from_rows(features)
     features = ops.layer_norm(frames.packed, module.layer_norm)
-    return frames.holding(project(module.projection, features)), frames.holding(features)
+    hidden = ops.activate(project(module.projection, features), dropout=draws(dropout_rate(module.dropout)))
+    return frames.holding(hidden), frames.holding(features)
 
 
-def _encode(model: Any, frames: Frames, kwargs: dict[str, Any]) -> Frames:
+def _encode(model: Any, frames: Frames, draws: ops.Draws, kwargs: dict[str, Any]) -> Frames:
     encoder, layout = model.encoder, frames.layout
     if routes.encoder(model, asks_for(model, kwargs, "output_attentions")) and frames.width:
         return frames.from_rows(encoder(frames.rows(), attention_mask=frames.mask(), **kwargs)[0])
@@ -124,22 +133,31 @@ def _encode(model: Any, frames: Frames, kwargs: dict[str, Any]) -> Frames:
     pre_norm = isinstance(encoder, stock.Wav2Vec2EncoderStableLayerNorm)
     recording = asks_for(model, kwargs, "output_hidden_states")
     x = embed_positions(encoder.pos_conv_embed, frames.packed, layout, residual=True)
-    stream = Stream(x if pre_norm else ops.layer_norm(x, encoder.layer_norm))
+    x = x if pre_norm else ops.layer_norm(x, encoder.layer_norm)
+    stream = Stream(ops.activate(x, dropout=draws(dropout_rate(encoder.dropout))))
     rows = frames.holding(stream.x).rows() if recording else None
-    for layer in encoder.layers:
-        if routes.layer(layer) and frames.width:
+    for layer in _after_layerdrop(encoder):
+        if (routes.layer(layer) or (recording and sharding.is_sharded(layer))) and frames.width:
             rows = frames.holding(stream.total()).rows()
             mask = create_bidirectional_mask(config=model.config, inputs_embeds=rows, attention_mask=frames.mask())
             rows = layer(rows, attention_mask=mask, **kwargs)
             stream = Stream(frames.from_rows(rows).packed)
             continue
-        stream = (pre_norm_layer if pre_norm else post_norm_layer)(layer, stream, layout)
+        stream = layers.run(layer, stream, layout, draws)
         if recording:
             # The only hooks here are transformers' recorders. They know which states this release wants.
             inputs, rows = (rows,), frames.holding(stream.total()).rows()
             for recorder in layer._forward_hooks.values():
                 recorder(layer, inputs, rows)
-    return frames.holding(ops.layer_norm(stream.x, encoder.layer_norm, stream.update) if pre_norm else stream.total())
+    return frames.holding(stream.norm(encoder.layer_norm) if pre_norm else stream.total())
+
+
+def _after_layerdrop(encoder: Any) -> Iterable[Any]:
+    """The layers to run, by stock's draws. Ranks that share the weights must all run every layer."""
+    rate = encoder.config.layerdrop
+    if not encoder.training or rate == 0 or is_fsdp_managed_module(encoder) or is_deepspeed_zero3_enabled():
+        return encoder.layers
+    return [layer for layer in encoder.layers if torch.rand([], device="cpu").item() >= rate]
 
 
 def _adapt(adapter: Any, frames: Frames) -> Frames:

@@ -13,10 +13,11 @@ from ..packing import Layout
 from .fusing import is_linear, project
 
 
-def self_attention(module: Any, x: Tensor, layout: Layout) -> Tensor:
+def self_attention(module: Any, x: Tensor, layout: Layout, dropout: ops.Dropout | None = None) -> Tensor:
     """Projections, attention and output projection for packed `x`. `module` has the attributes of `Attention`."""
     query, key, value = _project_heads(module, x)
-    return project(module.out_proj, ops.attention(query, key, value, layout, module.scaling).flatten(1))
+    attended = ops.attention(query, key, value, layout, module.scaling, dropout=dropout)
+    return project(module.out_proj, attended.flatten(1))
 
 
 def _project_heads(module: Any, x: Tensor) -> list[Tensor]:
@@ -38,8 +39,9 @@ def attend_rows(
     padded frames are still queries.
     """
     if isinstance(mask, Layout):
-        if not (dropout or weights or needs_grad(query, key, value)):
-            out = ops.attention(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), mask, scale)
+        if not weights:
+            packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+            out = ops.attention(*packed, mask, scale, dropout=ops.Draws(query.device)(dropout))
             return out.unflatten(0, query.shape[:2]), None
         mask = mask.key_mask[:, None, None] if mask.keys != mask.lengths else None
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

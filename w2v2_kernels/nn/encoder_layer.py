@@ -1,52 +1,74 @@
 """A transformer layer on packed frames, pre-norm or post-norm."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.backend import autocast_dtype
 from ..packing import Layout
 from .attention import self_attention
-from .fusing import project
-
-CPU_ROWS = 1024
-"""Frames per pass through the feed-forward block on a CPU, where a larger buffer is paged in anew on every call."""
+from .fusing import dropout_rate, is_gelu, is_linear, project
 
 
 class Stream(NamedTuple):
-    """The residual stream, `x + update`. The sum is left to the next norm, which reads both anyway."""
+    """The residual stream, `x + dropout(update)`. The sum is left to the next norm, which reads both anyway."""
 
     x: Tensor
     update: Tensor | None = None
+    dropout: ops.Dropout | None = None
 
     def total(self) -> Tensor:
-        return self.x if self.update is None else self.x + self.update
+        return self.x if self.update is None else self.x + ops.activate(self.update, dropout=self.dropout)
+
+    def norm(self, norm: ops.Norm) -> Tensor:
+        return ops.layer_norm(self.x, norm, self.update, dropout=self.dropout)
 
     def and_norm(self, norm: ops.Norm) -> tuple[Tensor, Tensor]:
-        """The sum and its norm."""
+        """The sum, and its norm for a linear layer: under autocast, already in the dtype that it multiplies in."""
+        dtype = autocast_dtype(self.x)
         if self.update is None:
-            return self.x, ops.layer_norm(self.x, norm)
-        return ops.add_layer_norm(self.x, norm, self.update)
+            return self.x, ops.layer_norm(self.x, norm, dtype=dtype)
+        return ops.add_layer_norm(self.x, norm, self.update, dropout=self.dropout, dtype=dtype)
 
 
-def post_norm_layer(layer: Any, stream: Stream, layout: Layout) -> Stream:
+class Dropouts(NamedTuple):
+    """One layer's dropouts. They are drawn before it runs, so that a checkpoint's second run has the same."""
+
+    weights: ops.Dropout | None
+    attended: ops.Dropout | None
+    activations: ops.Dropout | None
+    output: ops.Dropout | None
+
+    @classmethod
+    def of(cls, layer: Any, draws: ops.Draws) -> Self:
+        children = layer._modules
+        attention, block = children["attention"], children["feed_forward"]._modules
+        modules = children["dropout"], block["intermediate_dropout"], block["output_dropout"]
+        return cls(draws(attention.dropout if attention.training else 0), *map(draws, map(dropout_rate, modules)))
+
+
+def post_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:
     x = stream.total()
-    x = ops.layer_norm(self_attention(layer.attention, x, layout), layer.layer_norm, x)
-    return Stream(ops.layer_norm(_feed_forward(layer.feed_forward, x), layer.final_layer_norm, x))
+    update = self_attention(layer.attention, x, layout, dropouts.weights)
+    x = Stream(x, update, dropouts.attended).norm(layer.layer_norm)
+    update = _feed_forward(layer.feed_forward, x, dropouts.activations)
+    return Stream(Stream(x, update, dropouts.output).norm(layer.final_layer_norm))
 
 
-def pre_norm_layer(layer: Any, stream: Stream, layout: Layout) -> Stream:
+def pre_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:
     x, normed = stream.and_norm(layer.layer_norm)
-    x, normed = Stream(x, self_attention(layer.attention, normed, layout)).and_norm(layer.final_layer_norm)
-    stream = Stream(x, _feed_forward(layer.feed_forward, normed))
+    stream = Stream(x, self_attention(layer.attention, normed, layout, dropouts.weights), dropouts.attended)
+    x, normed = stream.and_norm(layer.final_layer_norm)
+    stream = Stream(x, _feed_forward(layer.feed_forward, normed, dropouts.activations), dropouts.output)
     if (adapter := layer.adapter_layer) is None:
         return stream
     x, normed = stream.and_norm(adapter.norm)
     return Stream(x, project(adapter.linear_2, project(adapter.linear_1, normed, adapter.act_fn)))
 
 
-def _feed_forward(block: Any, x: Tensor) -> Tensor:
-    if x.is_cpu and x.shape[0] > 2 * CPU_ROWS:
-        return torch.cat([_feed_forward(block, rows) for rows in x.split(CPU_ROWS)])
-    return project(block.output_dense, project(block.intermediate_dense, x, block.intermediate_act_fn))
+def _feed_forward(block: Any, x: Tensor, dropout: ops.Dropout | None) -> Tensor:
+    first, second, activation = block.intermediate_dense, block.output_dense, block.intermediate_act_fn
+    if is_linear(first) and is_linear(second) and is_gelu(activation):
+        return ops.feed_forward(x, (first.weight, second.weight), (first.bias, second.bias), dropout=dropout)
+    return project(second, ops.activate(project(first, x, activation), dropout=dropout))

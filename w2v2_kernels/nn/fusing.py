@@ -26,7 +26,7 @@ LINEARS = frozenset(
 )
 """Wrapped or quantised, these still act frame by frame. A module with no `in_features` might mix clips."""
 
-_RANDOM = frozenset({"encoder", "layers", "attention", "dropout", "intermediate_dropout", "output_dropout"})
+_DROPOUTS = frozenset({"dropout", "intermediate_dropout", "output_dropout"})
 
 
 def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str | None:
@@ -40,8 +40,6 @@ def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str
             reason = f"{name} has a hook or a replaced forward"
         elif _is_unknown(name, module, fused):
             reason = f"{name} is a {type(module).__module__}.{type(module).__name__}"
-        elif module.training and name in _RANDOM:
-            reason = "it is in training mode"
         else:
             reason = obstacle(module._modules, fused, skip) if module._modules else None
         if reason:
@@ -52,6 +50,8 @@ def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str
 def _is_unknown(name: str, module: nn.Module, fused: Forwards) -> bool:
     if name in fused:
         return type(module).forward not in fused[name]
+    if name in _DROPOUTS:
+        return module.training and type(module).forward not in (nn.Dropout.forward, nn.Identity.forward)
     return name in LINEARS and not hasattr(module, "in_features")
 
 
@@ -66,12 +66,17 @@ def has_hooks(module: nn.Module) -> bool:
         return True
     if _global_forward_hooks or _global_forward_pre_hooks:
         return True
-    return bool(module._forward_hooks) and not all(map(_is_recorder, module._forward_hooks.values()))
+    return bool(module._forward_hooks) and not all(map(is_recorder, module._forward_hooks.values()))
 
 
-def _is_recorder(hook: Callable) -> bool:
+def is_recorder(hook: Callable) -> bool:
     """Whether this is a hook that transformers leaves on each layer to collect `hidden_states`, and not a user's."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def dropout_rate(module: Any) -> float:
+    """Of a dropout that is no obstacle."""
+    return getattr(module, "p", 0) if module.training else 0
 
 
 def is_gelu(activation: Any) -> bool:

@@ -60,12 +60,17 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """The dtype in which PyTorch would multiply by `weight`: autocast's, where that is on."""
-    kind = "cuda" if weight.is_cuda else "cpu" if weight.is_cpu else None
-    if kind and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would bring `tensor` for a product, if it is on."""
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
+    if kind and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(kind)
-    return weight.dtype
+    return None
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype in which PyTorch would multiply by `weight`."""
+    return autocast_dtype(weight) or weight.dtype
 
 
 def dot_precision(dtype: torch.dtype, *, conv: bool) -> str:

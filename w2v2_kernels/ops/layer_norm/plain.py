@@ -2,11 +2,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..dropout import Dropout
+
 
 def layer_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None, gelu: bool, dtype: torch.dtype | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    dropout: Dropout | None,
+    gelu: bool,
+    dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    total = x if residual is None else x + residual
+    total = x if residual is None else x + (dropout(residual) if dropout else residual)
     out = F.layer_norm(total, total.shape[1:], weight, bias, eps)
     if gelu:
         out = F.gelu(out)

@@ -1,4 +1,4 @@
-"""Linear layers with fused bias and GELU, and several of them as one product."""
+"""Linear layers with fused bias and GELU, several of them as one product, and the feed-forward block."""
 
 from collections.abc import Sequence
 
@@ -6,18 +6,21 @@ import torch
 from torch import Tensor
 
 from .. import backend
+from ..activation import activate
+from ..dropout import Dropout
 from . import plain
+
+CPU_ROWS = 1024
+"""Frames per pass through the feed-forward block on a CPU, where a larger buffer is paged in anew on every call."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gelu: bool = False) -> Tensor:
     """`x @ weight.T + bias`, then GELU if asked, for `x` of shape `[frames, channels]`."""
     _check(x, weight, bias)
     gpu = backend.choose(x, weight, bias)
-    dtype = backend.product_dtype(weight)
-    # With nothing to fuse cuBLAS is faster, except in exact float32, which it does not run on the tensor cores.
-    if isinstance(gpu, str) or not (gelu or backend.dot_precision(dtype, conv=False) == "tf32x3"):
+    if isinstance(gpu, str):
         return plain.linear(x, weight, bias, gelu)
-    return _product(gpu, dtype, x, [weight], [bias], gelu)[0]
+    return _product(gpu, x, [weight], [bias], gelu)[0]
 
 
 def qkv_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
@@ -30,22 +33,43 @@ def qkv_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | N
     alike = weights[0].shape == weights[1].shape == weights[2].shape
     if isinstance(gpu, str) or not (alike and type(biases[0]) is type(biases[1]) is type(biases[2])):
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    return _product(gpu, backend.product_dtype(weights[0]), x, weights, biases, gelu=False).unbind()
+    return _product(gpu, x, weights, biases, gelu=False)
+
+
+def feed_forward(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, dropout: Dropout | None = None
+) -> Tensor:
+    """Two linear layers, with GELU and `dropout` between them."""
+    (first, second), (first_bias, second_bias) = weights, biases
+    parameters = first, first_bias, second, second_bias
+    if backend.needs_grad(x, *parameters):
+        gpu = backend.choose(x, *parameters)
+        if not (isinstance(gpu, str) or first_bias is None or second_bias is None):
+            from .gradients import FeedForward
+
+            _check(x, first, first_bias)
+            return FeedForward.apply(gpu, backend.product_dtype(first), dropout, x, *parameters)
+    elif x.is_cpu and x.shape[0] > 2 * CPU_ROWS and dropout is None:
+        return torch.cat([feed_forward(rows, weights, biases) for rows in x.split(CPU_ROWS)])
+    return linear(activate(linear(x, first, first_bias, gelu=True), dropout=dropout), second, second_bias)
 
 
 def _product(
-    gpu: backend.Gpu,
-    dtype: torch.dtype,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    gelu: bool,
-) -> Tensor:
+    gpu: backend.Gpu, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], gelu: bool
+) -> Sequence[Tensor]:
     from . import kernels
 
+    dtype = backend.product_dtype(weights[0])
+    if backend.needs_grad(x, *weights, *biases):
+        from .gradients import Linear
+
+        outs = Linear.apply(gpu, dtype, len(weights), x, *weights, *(() if biases[0] is None else biases))
+        return [activate(outs[0], gelu=True)] if gelu else outs
+    if len(weights) == 1 and not (gelu or kernels.beats_cublas(dtype)):
+        return [plain.linear(x, weights[0], biases[0], False)]
     weights = [backend.dense(weight, dtype) for weight in weights]
     precision = backend.dot_precision(dtype, conv=False)
-    return kernels.product(gpu, backend.dense(x, dtype), weights, biases, gelu=gelu, precision=precision)
+    return kernels.product(gpu, backend.dense(x, dtype), weights, biases, gelu=gelu, precision=precision).unbind()
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

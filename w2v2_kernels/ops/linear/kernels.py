@@ -13,12 +13,13 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..backend import Gpu
+from ..backend import Gpu, dot_precision
 from ..launch import Kernel, cdiv
 from ..primitives import dot, gelu
 
@@ -48,6 +49,11 @@ def tiles(gpu: Gpu, precision: str) -> tuple[Tiles, Tiles]:
         # Two programs to a multiprocessor, so that one multiplies while the other is in its epilogue.
         return Tiles(64, 128, 64, 4, 5), Tiles(128, 128, 64, 4, 3, TMA=True, SPLIT=2, RESIDENT=2)
     return Tiles(64, 64, 64, 4, 4), Tiles(128, 128, 32, 4, 4)
+
+
+def beats_cublas(dtype: torch.dtype) -> bool:
+    """With nothing to fuse cuBLAS is faster, except in exact float32, which it does not run on the tensor cores."""
+    return dot_precision(dtype, conv=False) == "tf32x3"
 
 
 class _PerThread(threading.local):
