@@ -1,0 +1,320 @@
+"""One training step of a swapped model."""
+
+import copy
+
+import numpy as np
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.models.wav2vec2.modeling_wav2vec2 import _sample_negative_indices
+
+import w2v2_kernels as wk
+from w2v2_kernels import ops
+
+from .support.gradients import mask
+from .support.models import KINDS, backends, noise, stock_model, swapped
+from .support.training import DROPOUTS, STEADY, alone, assert_trains_as_stock, ctc_batch, gradients
+
+kinds = pytest.mark.parametrize("kind", KINDS)
+checkpointing = pytest.mark.parametrize("reentrant", [False, True], ids=["checkpointing", "reentrant"])
+LENGTHS = (5200, 1500, 3300)
+
+
+def steady(kind="layer", cls=transformers.Wav2Vec2ForCTC, frozen=True, **overrides):
+    model = stock_model(kind, cls, **STEADY | {"ctc_loss_reduction": "mean"} | overrides).train()
+    if frozen:
+        model.freeze_feature_encoder()
+    return model
+
+
+def assert_loss_as_alone(model, stock, batch, autocast=None, combine=torch.mean):
+    def theirs(stock):
+        return combine(torch.stack([output.loss for output in alone(stock, batch)]))
+
+    assert_trains_as_stock(model, stock, lambda model: model(**batch).loss, theirs, autocast)
+
+
+def checkpointed(model, reentrant):
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    return model
+
+
+def seeded_step(model, batch, seed=1):
+    torch.manual_seed(seed), np.random.seed(seed)
+    return gradients(model, lambda model: model(**batch).loss)
+
+
+@kinds
+@pytest.mark.parametrize("autocast", [None, torch.float16, torch.bfloat16], ids=str)
+def test_ctc(route, kind, autocast):
+    route.require(autocast)
+    stock = steady(kind, frozen=False)
+    model = swapped(stock, route)
+    assert_loss_as_alone(model, stock, ctc_batch(noise(*LENGTHS), route.device), autocast)
+    route.assert_ran("_attention", "_layer_norm_backward", "_activate", "_convolve", "_first_conv")
+    assert set(backends(model).values()) == {"triton" if route.triton else "pytorch"}
+
+
+@kinds
+@pytest.mark.parametrize("head", ["SequenceClassification", "XVector"])
+def test_heads_with_a_label_per_clip(triton_route, kind, head):
+    sizes = {"num_labels": 3, "tdnn_dim": (8, 8), "tdnn_kernel": (2, 2), "tdnn_dilation": (1, 2)}
+    cls = getattr(transformers, f"Wav2Vec2For{head}")
+    stock = steady(kind, cls, use_weighted_layer_sum=True, xvector_output_dim=8, **sizes)
+    batch = ctc_batch(noise(5200, 2500, 3300), triton_route.device)
+    batch["labels"] = torch.tensor([2, 0, 1], device=triton_route.device)
+    assert_loss_as_alone(swapped(stock, triton_route), stock, batch)
+
+
+def frames_of(batch):
+    return ((batch["attention_mask"].sum(1) - 80) // 320).tolist()
+
+
+@kinds
+def test_frame_classification(triton_route, kind):
+    stock = steady(kind, transformers.Wav2Vec2ForAudioFrameClassification, num_labels=3)
+    batch = ctc_batch(noise(*LENGTHS), triton_route.device)
+    del batch["labels"]
+    frames = frames_of(batch)
+    labels = torch.randint(3, (len(frames), max(frames)), device=triton_route.device)
+
+    def theirs(stock):
+        logits = torch.cat([output.logits[0] for output in alone(stock, batch)])
+        return F.cross_entropy(logits, torch.cat([row[:count] for row, count in zip(labels, frames, strict=True)]))
+
+    model = swapped(stock, triton_route)
+    assert_trains_as_stock(model, stock, lambda model: model(**batch, labels=F.one_hot(labels)).loss, theirs)
+
+
+def test_pre_training(triton_route):
+    """Its diversity loss spans the batch, so the reference is stock on the batch."""
+    sizes = {"codevector_dim": 8, "proj_codevector_dim": 8, "num_codevectors_per_group": 5, "mask_time_prob": 0.5}
+    stock = steady("layer", transformers.Wav2Vec2ForPreTraining, frozen=False, **sizes)
+    stock.quantizer.eval()  # In training it draws noise.
+    batch = ctc_batch(noise(5200, 3300), triton_route.device, fill=0.0)
+    del batch["labels"]
+    masked = np.arange(16) % 2 * (np.arange(16) < np.array(frames_of(batch))[:, None]) > 0
+    np.random.seed(0)
+    negatives = _sample_negative_indices(masked.shape, 3, masked)
+    batch["mask_time_indices"] = torch.tensor(masked, device=triton_route.device)
+    batch["sampled_negative_indices"] = torch.tensor(negatives, device=triton_route.device).long()
+
+    def loss(model):
+        return model(**batch | {"input_values": batch["input_values"].to(model.dtype)}).loss
+
+    assert_trains_as_stock(swapped(stock, triton_route), stock, loss, loss)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("why", ["packed", "hidden states", "hook", "adapter"])
+def test_the_loss_is_ours_on_every_route_of_the_head(native, monkeypatch, reduction, why):
+    adapter = {"add_adapter": why == "adapter", "num_adapter_layers": 1, "adapter_stride": 1}
+    stock = steady(ctc_loss_reduction=reduction, output_hidden_states=why == "hidden states", **adapter)
+    model, calls, fused = swapped(stock, native), [], ops.ctc_loss
+    if why == "hook":
+        model.lm_head.register_forward_hook(lambda *_: None)
+    monkeypatch.setattr(ops, "ctc_loss", lambda *a: calls.append(a) or fused(*a))
+    batch = ctc_batch(noise(*LENGTHS), native.device)
+    assert_loss_as_alone(model, stock, batch, combine=getattr(torch, reduction))
+    assert len(calls) == 1 and model(**batch, return_dict=False)[0].shape == ()
+
+
+def test_labels_padded_with_the_blank_or_past_the_vocabulary(native):
+    model, batch = swapped(steady(), native), ctc_batch(noise(*LENGTHS), native.device)
+    labels = batch["labels"]
+    assert model(**batch | {"labels": labels.where(labels >= 0, 3)}).loss.equal(model(**batch).loss)
+    with pytest.raises(ValueError, match="12"):
+        model(**batch | {"labels": labels.clamp(min=12)})
+
+
+class GivenMasks(torch.overrides.TorchFunctionMode):
+    """Stock's dropouts, on one clip, take these masks in turn. Its eager attention drops `[1, heads, frames, keys]`."""
+
+    def __init__(self, dropouts):
+        super().__init__()
+        self.dropouts = list(dropouts)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is not F.dropout:
+            return func(*args, **kwargs or {})
+        x, dropout = args[0], self.dropouts.pop(0)
+        assert kwargs["p"] == dropout.rate
+        rows = x[0].transpose(0, 1).flatten(0, 1) if x.dim() == 4 else x[0]
+        kept = mask(dropout, *rows.shape)
+        return x * (kept.unflatten(0, (-1, x.shape[1])).transpose(0, 1) if x.dim() == 4 else kept) / (1 - dropout.rate)
+
+
+@kinds
+def test_every_dropout_is_where_stock_has_it(route, monkeypatch, kind):
+    rates = {name: 0.05 * (index + 1) for index, name in enumerate(DROPOUTS)}
+    stock, drawn, draw = steady(kind, **rates), [], ops.Draws.__call__
+    model, batch = swapped(stock, route), ctc_batch(noise(5200), route.device)
+    stock.set_attn_implementation("eager")
+    monkeypatch.setattr(ops.Draws, "__call__", lambda *a: drawn.append(draw(*a)) or drawn[-1])
+
+    def theirs(stock):
+        with GivenMasks(drawn) as given:
+            (output,) = alone(stock, batch)
+        assert len(drawn) == 3 + 4 * 2 and not given.dropouts
+        return output.loss
+
+    assert_trains_as_stock(model, stock, lambda model: model(**batch).loss, theirs)
+
+
+RANDOM = dict.fromkeys(DROPOUTS, 0.2) | {"layerdrop": 0.3, "mask_time_prob": 0.3, "mask_time_length": 2}
+
+
+@kinds
+@checkpointing
+def test_checkpointing_replays_every_draw(route, kind, reentrant):
+    stock = steady(kind, num_hidden_layers=3, adapter_attn_dim=4, **RANDOM)
+    batch = ctc_batch(noise(*LENGTHS), route.device)
+    kept = seeded_step(swapped(stock, route), batch)
+    replayed = seeded_step(checkpointed(swapped(stock, route), reentrant), batch)
+    assert len(kept) > 20
+    torch.testing.assert_close(replayed, kept)
+
+
+def test_draws_follow_the_seed(native):
+    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.2)), native), ctc_batch(noise(*LENGTHS), native.device)
+    first, again, other = (seeded_step(model, batch, seed)["loss"] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("frames", [(16, 4, 10), (9, 10, 11)])
+def test_spec_augment_and_layerdrop_draw_as_stock_does(native, seed, frames):
+    settings = {"mask_time_prob": 0.3, "mask_feature_prob": 0.2, "mask_feature_length": 3, "layerdrop": 0.4}
+    stock = steady(num_hidden_layers=4, **settings).to(native.device)
+    batch = ctc_batch(noise(*(320 * count + 80 for count in frames)), native.device, fill=0.0)
+    ours, theirs = seeded_step(swapped(stock, native), batch, seed), seeded_step(stock, batch, seed)
+    assert "wav2vec2.masked_spec_embed" in ours
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+def test_a_users_own_masking_is_called(native):
+    model = swapped(steady(), native)
+    model.wav2vec2._mask_hidden_states = lambda rows, *_, **__: rows.zero_()
+    first, second = (model(torch.randn(1, 2000, device=native.device)).logits for _ in range(2))
+    assert first.equal(second)
+
+
+def saved_bytes(model, batch, autocast=None):
+    """What the forward pass leaves for the backward pass, apart from the parameters themselves."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        gradients(model, lambda model: model(**batch).loss, autocast)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+
+def test_a_layer_keeps_24_bytes_a_channel_and_frame_and_a_frozen_feature_encoder_nothing(triton_route):
+    batch = ctc_batch(noise(*LENGTHS), triton_route.device)
+    settings = dict.fromkeys(DROPOUTS, 0.1) | {"intermediate_size": 128}
+
+    def saved(**sizes):
+        return saved_bytes(swapped(steady(**settings | sizes), triton_route), batch, torch.float16)
+
+    values = 32 * sum(frames_of(batch))
+    assert 24 <= (saved(num_hidden_layers=3) - saved()) / values < 25
+    assert saved(conv_dim=(32,) * 6 + (16,)) == saved()
+
+
+@checkpointing
+def test_checkpointing_keeps_only_each_layers_input(native, reentrant):
+    batch = ctc_batch(noise(*LENGTHS), native.device)
+    deep, shallow = (checkpointed(swapped(steady(num_hidden_layers=count), native), reentrant) for count in (3, 2))
+    saved = []
+
+    def note(tensor):
+        saved[-1] += tensor.nbytes
+        return tensor
+
+    for model in (deep, shallow):
+        saved.append(0)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model(**batch)
+    assert saved[0] - saved[1] == 2 * 4 * 32 * sum(frames_of(batch))
+
+
+@kinds
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_gradient_reaches_a_gain_before_the_model(route, kind, frozen):
+    batch = ctc_batch(noise(*LENGTHS), route.device, fill=0.0)
+
+    class Filtered(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.gain, self.model = torch.nn.Parameter(1 + torch.rand(max(LENGTHS))), model
+
+        def forward(self, input_values, **kwargs):
+            return self.model(input_values * self.gain[: input_values.shape[1]], **kwargs)
+
+    stock = Filtered(steady(kind, frozen=frozen))
+    stock.model.wav2vec2.feature_extractor.eval()  # In training mode stock takes only a waveform that is a leaf.
+    assert_loss_as_alone(swapped(stock, route).train(), stock, batch)
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["intermediate_dense", "output_dense", "out_proj"]], ids=str)
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_lora(triton_route, targets, checkpoint):
+    settings = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, modules_to_save=["lm_head"])
+    stock = peft.get_peft_model(steady(), settings).train()
+    model = swapped(stock, triton_route)
+    if checkpoint:
+        checkpointed(model, reentrant=False)
+    assert_loss_as_alone(model, stock, ctc_batch(noise(*LENGTHS), triton_route.device))
+    triton_route.assert_ran("_attention", "_layer_norm_backward")
+
+
+def test_mms_adapters(triton_route):
+    stock = steady(adapter_attn_dim=4)
+    stock.freeze_base_model()
+    for parameter in stock._get_adapters().values():
+        parameter.requires_grad_()
+    assert_loss_as_alone(swapped(stock, triton_route), stock, ctc_batch(noise(*LENGTHS), triton_route.device))
+
+
+def test_an_overflow_reaches_the_scaler(route):
+    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.1)), route), ctc_batch(noise(*LENGTHS), route.device)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    for scale, overflows in ((2.0**30, True), (4.0, False)):
+        before, scaler = copy.deepcopy(model.state_dict()), torch.amp.GradScaler(route.device.type, init_scale=scale)
+        gradients(model, lambda model, scaler=scaler: scaler.scale(model(**batch).loss), torch.float16)
+        scaler.step(optimizer)
+        scaler.update()
+        unchanged = all(weight.equal(before[name]) for name, weight in model.state_dict().items())
+        assert unchanged == overflows == (scaler.get_scale() < scale)
+        # Every layer must hear of it, or a rank that holds only some of them would step.
+        assert model.wav2vec2.feature_projection.projection.weight.grad.isfinite().all() != overflows
+
+
+@kinds
+def test_swapped_parts_train_as_stock_does_in_a_batch(triton_route, kind):
+    stock, batch = steady(kind, frozen=False), ctc_batch(noise(*LENGTHS), triton_route.device, fill=0.0)
+    model = swapped(stock, triton_route, parts=["feature_encoder", "positional_conv", "attention"])
+
+    def loss(model):
+        return model(**batch | {"input_values": batch["input_values"].to(model.dtype)}).loss
+
+    assert_trains_as_stock(model, stock, loss, loss)
+    triton_route.assert_ran("_first_conv", "_convolve", "_attention")
+
+
+def test_a_dropout_of_another_kind_is_called(native):
+    model = swapped(steady(), native)
+    model.wav2vec2.encoder.layers[1].dropout = torch.nn.Dropout1d(0.5)
+    assert backends(model)["attention[1]"] == "stock" != backends(model.eval())["attention"]
+
+
+def test_torch_func_takes_the_plain_forms(triton_route):
+    x, norm = triton_route.randn(5, 8), wk.ops.Norm(*triton_route.randn(2, 8))
+    found = torch.func.grad(lambda x: wk.ops.layer_norm(x, norm).sin().sum())(x)
+    torch.testing.assert_close(found, torch.func.grad(lambda x: F.layer_norm(x, (8,), *norm).sin().sum())(x))
