@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2GroupNormConvLayer, Wav2Vec2LayerNormConvLayer
 
 from w2v2_kernels import Audio, Layout, ops
 
+from ..support.gradients import assert_gradients
 from ..support.models import assert_parity, both_precisions, config, noise, pad, perturb
 from ..support.routes import DTYPES
 
@@ -55,3 +57,91 @@ def test_a_filter_that_nulls_mains_hum_keeps_its_variance(route):
     scale, _ = ops.fold_group_norm(Audio.from_rows(hum[None].to(route.device)), weight, 5, norm)
     spread = torch.conv1d(hum.double()[None], weight.double().cpu(), stride=5).std(correction=0)
     assert scale.item() == pytest.approx(1 / spread.item(), rel=1e-3)
+
+
+def check_gradients(route, dtype, kind, clips, *, autocast=False, taps=10, stride=5, channels=72, trained=range(5)):
+    """Of the samples, weight, bias, gain and offset, or the `trained` of them, in slots of 80 rows."""
+    route.require(dtype)
+    own, lengths = torch.float32 if autocast else dtype, [len(clip) for clip in clips]
+    counts = [(length - taps) // stride + 1 for length in lengths]
+    slots = [-(-count // 80) for count in counts]
+    operands = [torch.cat(clips), 0.3 * torch.randn(channels, 1, taps), *torch.randn(3, channels)]
+    if kind == "group":
+        trained = [index for index in trained if index != 2]  # The bias's is zero, which has no relative error.
+    operands = [operand.to(route.device, own) for operand in operands]
+
+    def ours(samples, weight, bias, *affine):
+        audio, norm = Audio.from_packed(samples, lengths), ops.Norm(*affine)
+        norm = ops.fold_group_norm(audio, weight, stride, norm) if kind == "group" else norm
+        slab = ops.Slab(0, 80 * sum(slots), 80, 0)
+        out = ops.first_conv(audio, Layout(slots, route.device), slab, weight, bias, stride, norm)
+        return torch.cat([rows[:n] for rows, n in zip(out.split([80 * n for n in slots]), counts, strict=True)])
+
+    def stock(samples, weight, bias, *affine):
+        outs = [F.conv1d(clip[None, None], weight, bias, stride) for clip in samples.split(lengths)]
+        if kind == "group":
+            outs = [F.group_norm(out, channels, *affine)[0].T for out in outs]
+        else:
+            outs = [F.layer_norm(out[0].T, (channels,), *affine) for out in outs]
+        return F.gelu(torch.cat(outs)).to(torch.float64 if weight.dtype == torch.float64 else dtype)
+
+    def of_trained(function):
+        def run(*leaves):
+            given = dict(zip(trained, leaves, strict=True))
+            return function(*(given.get(index, one.to(leaves[0])) for index, one in enumerate(operands)))
+
+        return run
+
+    leaves = [operands[index] for index in trained]
+    assert_gradients(of_trained(ours), of_trained(stock), *leaves, dtype=dtype, autocast=autocast)
+    ran = {name for name, _ in route.launches}
+    assert ("_overlap_add" in ran) == (route.triton and 0 in trained)
+    route.assert_ran(*["_first_conv_channels"] * (max(trained) > 0))
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", LAYERS)
+def test_gradients(route, dtype, kind):
+    check_gradients(route, dtype, kind, noise(523, 99), autocast=dtype != torch.float32)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("sound", ["offset", "hum", "silence", "int16"])
+def test_gradients_of_awkward_audio(route, kind, sound):
+    (hiss,), hum = noise(400), torch.sin(torch.arange(400) * (2 * torch.pi * 50 / 16000))
+    clip = {"offset": 1 + hiss / 100, "hum": hum + hiss / 1000, "silence": 0 * hiss, "int16": 8000 * hiss}[sound]
+    check_gradients(route, torch.float32, kind, [clip], channels=32)
+
+
+# A patch that fills its tile, and samples that no patch covers.
+@pytest.mark.parametrize(("taps", "stride"), [(16, 3), (3, 4)])
+def test_gradients_of_other_patches(route, taps, stride):
+    check_gradients(route, torch.float32, "group", noise(150, 70), taps=taps, stride=stride, channels=16)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("trained", [[0], [1, 3]])
+def test_gradients_of_some_operands(route, kind, trained):
+    check_gradients(route, torch.float32, kind, noise(200), channels=16, trained=trained)
+
+
+def test_gradients_of_a_clip_that_several_programs_share(route):
+    check_gradients(route, torch.float32, "group", noise(5300), channels=16)
+
+
+def test_a_bias_under_a_group_norm_gets_a_zero_gradient(route):
+    audio, weight, bias = Audio.from_rows(route.randn(1, 100)), route.randn(16, 1, 10), route.randn(16).requires_grad_()
+    norm = ops.fold_group_norm(audio, weight, 5, ops.Norm(*route.randn(2, 16)))
+    ops.first_conv(audio, Layout([1], route.device), ops.Slab(0, 19, 19, 0), weight, bias, 5, norm).sum().backward()
+    assert bias.grad.equal(torch.zeros_like(bias))
+
+
+def test_clips_that_share_samples_add_their_gradients(route):
+    samples, weight, norm = route.randn(100).requires_grad_(), route.randn(16, 1, 10), ops.Norm(*route.randn(2, 16))
+
+    def gradient(clips):
+        audio, layout = Audio(samples, [0] * clips, [100] * clips), Layout([1] * clips, route.device)
+        out = ops.first_conv(audio, layout, ops.Slab(0, 19 * clips, 19, 0), weight, None, 5, norm)
+        return torch.autograd.grad(out.sum(), samples)[0]
+
+    torch.testing.assert_close(gradient(2), 2 * gradient(1))

@@ -1,13 +1,17 @@
 """The convolutional feature encoder: from samples to frames."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as checkpointed
 
 from .. import ops
 from ..ops import backend
+from ..ops.first_conv import prepare_first_conv
+from ..ops.strided_conv.plain import laid
 from ..packing import Audio, Layout, Lengths
 from . import config as configs
 from .fusing import is_gelu, obstacle
@@ -41,49 +45,106 @@ def encode_rows(layers: Any, rows: Tensor, lengths: Lengths | None = None, *, ch
 def encode_audio(layers: Any, audio: Audio, layout: Layout, *, checkpoint: bool = False) -> Tensor:
     """Packed features, `[frames, channels]`. Each layer has a `conv`, an `activation` and perhaps a `layer_norm`.
 
-    The batch runs through the layers as one sequence, in slabs, so that memory does not grow with it.
+    The batch runs through the layers as one sequence, in slabs, so that memory does not grow with it. With
+    `checkpoint` that holds in training too: the backward pass computes each slab again.
     """
     if max(audio.lengths, default=0) > MAX_SAMPLES:
         raise ValueError(f"a clip has {max(audio.lengths):,} samples, and the limit is {MAX_SAMPLES:,}")
-    first, *later = layers
     convs = [layer.conv for layer in layers]
     if any(conv.padding != (0,) or conv.dilation != (1,) or conv.groups != 1 for conv in convs):
         raise ValueError("the feature encoder's convolutions must have no padding, dilation or groups")
-    weight, stride, norm = convs[0].weight, convs[0].stride[0], first.layer_norm
+    weight = convs[0].weight
     dtype = backend.product_dtype(weight)
-    if layout.frames == 0:
-        return weight.new_zeros(0, convs[-1].out_channels, dtype=dtype)
+    trained = _trained(layers, audio)
+    if layout.frames == 0 or (trained and not any(layout.lengths)):
+        zeros = weight.new_zeros(layout.frames, convs[-1].out_channels, dtype=dtype)
+        # DDP refuses a parameter that gets no gradient.
+        return sum((tensor[:0].sum().to(dtype) for tensor in trained), zeros)
+
+    # Copies are made on every call, because a cached one could go stale without a sign.
+    weights = [conv.weight.transpose(1, 2) for conv in convs[1:]]
+    if not trained:
+        return _encode(layers, [laid(one, dtype) for one in weights], audio, layout, _slab_size(weight.device))
+    size, gpu = _slab_size(weight.device), backend.choose(audio.samples, weight)
+    if checkpoint and size > CPU_SLAB:
+        size //= 4  # Whole waves of tiles in all but the last layers, and a fraction of a fine-tuning batch.
+    if isinstance(gpu, str) or not all(is_gelu(layer.activation) for layer in layers):
+        # PyTorch's own backward passes would carry one clip's NaN to the next, through the frames that straddle them.
+        weights = [one.contiguous() for one in weights]
+        clips = [_encode(layers, weights, *alone, size, True, checkpoint) for alone in _each_clip(audio, layout)]
+        return layout.join(clips)
+    # The kernels' nodes lay the weights out themselves, so that they save parameters and give gradients in their dtype.
+    features = _encode(layers, weights, audio, layout, size, True, checkpoint)
+    if layout.frames > sum(layout.lengths):
+        used = torch.arange(layout.frames, device=features.device) < layout.offsets[-1]
+        features = features.where(used[:, None], 0)
+    return features
+
+
+def _trained(layers: Any, audio: Audio) -> list[Tensor]:
+    """The operands that take gradients. They are read by name, since FSDP may put plain tensors in their place."""
+    if not torch.is_grad_enabled():
+        return []
+    modules = [module for layer in layers for module in layer._modules.values()]
+    operands = [audio.samples, *(getattr(module, name, None) for module in modules for name in ("weight", "bias"))]
+    return [operand for operand in operands if isinstance(operand, Tensor) and operand.requires_grad]
+
+
+def _each_clip(audio: Audio, layout: Layout) -> Iterator[tuple[Audio, Layout]]:
+    """Each clip that has frames, as a batch of its own."""
+    device = audio.samples.device
+    clips: Iterable[Tensor] = map(audio.clip, range(len(audio.lengths)))
+    if audio.samples.requires_grad:
+        # One gather, because autograd would make a gradient the size of the batch for every slice.
+        spans = zip(audio.starts, audio.lengths, strict=True)
+        index = torch.cat([torch.arange(start, start + length, device=device) for start, length in spans])
+        clips = audio.samples.index_select(0, index).split(list(audio.lengths))
+    for clip, frames in zip(clips, layout.lengths, strict=False):
+        if frames:
+            yield Audio.from_packed(clip, [len(clip)]), Layout([frames], device)
+
+
+def _encode(
+    layers: Any,
+    weights: Sequence[Tensor],
+    audio: Audio,
+    layout: Layout,
+    size: int,
+    training: bool = False,
+    checkpoint: bool = False,
+) -> Tensor:
+    """In slabs of `size` slots. `weights` are the later layers', taps first."""
+    first, *later = layers
+    weight, stride, norm, gelu = first.conv.weight, first.conv.stride[0], first.layer_norm, is_gelu(first.activation)
     if isinstance(norm, nn.GroupNorm):
         norm = ops.fold_group_norm(audio, weight, stride, first.layer_norm)
-    weights = [_taps_first(conv.weight, dtype) for conv in convs[1:]]
+    first_conv = prepare_first_conv(audio, layout, weight, first.conv.bias, stride, norm, gelu=gelu)
+
+    def encode_slab(slab: ops.Slab, *weights: Tensor) -> Tensor:
+        x = first_conv(slab) if gelu else first.activation(first_conv(slab))
+        for layer, weight in zip(later, weights, strict=True):
+            x = _strided_layer(layer, weight, x)
+        return x
 
     # In rows of the first layer's output: the step from one frame to the next, and all that one frame sees. `span` is
     # that with each layer's input rounded up to whole strides, which lets TMA read it.
     hop = field = span = 1
-    for conv in convs[1:]:
-        taps, step = conv.kernel_size[0], conv.stride[0]
+    for layer in later:
+        taps, step = layer.conv.kernel_size[0], layer.conv.stride[0]
         field += (taps - 1) * hop
         span += (taps + -taps % step - 1) * hop
         hop *= step
     gap = (field - 1) // hop
     slots = layout.frames + (layout.clips - 1) * gap
 
-    slabs = []
-    size = _slab_size(weight.device)
-    for slot in range(0, slots, size):
-        slab = ops.Slab(slot, (min(size, slots - slot) - 1) * hop + span, hop, gap)
-        gelu = is_gelu(first.activation)
-        x = ops.first_conv(audio, layout, slab, weight, convs[0].bias, stride, norm, gelu=gelu)
-        x = x if gelu else first.activation(x)
-        for layer, relaid in zip(later, weights, strict=True):
-            x = _strided_layer(layer, relaid, x)
-        slabs.append(x)
+    run = (
+        partial(checkpointed, encode_slab, use_reentrant=False, preserve_rng_state=False) if checkpoint else encode_slab
+    )
+    slabs = [
+        run(ops.Slab(slot, (min(size, slots - slot) - 1) * hop + span, hop, gap, zero_spare=training), *weights)
+        for slot in range(0, slots, size)
+    ]
     return layout.close_gaps(slabs[0] if len(slabs) == 1 else torch.cat(slabs), gap)
-
-
-def _taps_first(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy on every call, because a cached one could go stale without a sign."""
-    return backend.dense(weight.transpose(1, 2), dtype)
 
 
 def _slab_size(device: torch.device) -> int:

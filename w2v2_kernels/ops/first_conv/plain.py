@@ -5,18 +5,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...packing import Audio, Layout
-from ..backend import needs_grad, to_float64
+from ..backend import dense, needs_grad, product_dtype, to_float64
 from ..layer_norm import Norm
 from ..linear.plain import linear
+from ..strided_conv.plain import gelu_of_temporary
 
 
 class Slab(NamedTuple):
-    """`rows` rows of the first layer's output, from the start of slot `first_slot`."""
+    """`rows` rows of the first layer's output, from the start of slot `first_slot`.
+
+    *Spare* rows reach past their clip, or belong to one with no frames. With `zero_spare`, or when the layer takes
+    gradients, they hold zeros: an overflow there would reach the next layer's weight gradient as 0 x inf.
+    """
 
     first_slot: int
     rows: int
     rows_per_slot: int
     gap: int
+    zero_spare: bool = False
 
 
 class ClipAffine(NamedTuple):
@@ -24,6 +30,11 @@ class ClipAffine(NamedTuple):
 
     scale: Tensor
     shift: Tensor
+
+
+def filters(weight: Tensor) -> Tensor:
+    """`[channels, 1, taps]` as the product sees it: `[channels, taps]`, in autocast's dtype where that is on."""
+    return dense(weight[:, 0], product_dtype(weight))
 
 
 def fold_group_norm(audio: Audio, weight: Tensor, stride: int, norm: Norm) -> ClipAffine:
@@ -59,21 +70,28 @@ def first_conv(
     for clip, frames in enumerate(layout.lengths):
         owned = (frames + slab.gap) * slab.rows_per_slot
         if (rows := min(owned - row, left)) > 0:
-            span = (rows - 1) * stride + taps
-            samples = audio.clip(clip)[row * stride :][:span].to(weight.dtype)
-            patches = F.pad(samples, (0, span - len(samples))).unfold(0, taps, stride)
-            if isinstance(norm, ClipAffine):
-                pieces.append(_scaled(patches, weight, norm.scale[clip], norm.shift[clip], gelu))
-            else:
-                out = F.layer_norm(
-                    linear(patches, weight, bias, False), (len(weight),), norm.weight, norm.bias, norm.eps
-                )
-                pieces.append((F.gelu(out) if gelu else out).to(weight.dtype))
             left -= rows
+            whole = (audio.lengths[clip] - taps) // stride + 1 if frames else 0
+            real = max(0, min(rows, whole - row)) if slab.zero_spare else rows
+            if real:
+                span = (real - 1) * stride + taps
+                samples = audio.clip(clip)[row * stride :][:span].to(weight.dtype)
+                patches = F.pad(samples, (0, span - len(samples))).unfold(0, taps, stride)
+                if isinstance(norm, ClipAffine):
+                    pieces.append(_scaled(patches, weight, norm.scale[clip], norm.shift[clip], gelu))
+                else:
+                    pieces.append(_normed(patches, weight, bias, norm, gelu))
+            if rows > real:
+                pieces.append(weight.new_zeros(rows - real, len(weight)))
         row = max(0, row - owned)
     if left:
         pieces.append(weight.new_zeros(left, len(weight)))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _normed(patches: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm, gelu: bool) -> Tensor:
+    out = F.layer_norm(linear(patches, weight, bias, False), (len(weight),), norm.weight, norm.bias, norm.eps)
+    return (F.gelu(out) if gelu else out).to(weight.dtype)
 
 
 def _scaled(patches: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, gelu: bool) -> Tensor:
@@ -83,4 +101,4 @@ def _scaled(patches: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, gelu:
         out = linear(patches.to(scale.dtype), weight.to(scale.dtype), None, False)
         # In place where possible, since a CPU is bound by memory here.
         out = torch.addcmul(shift, out, scale, out=None if needs_grad(out, scale, shift) else out)
-        return (torch.ops.aten.gelu_(out) if gelu else out).to(weight.dtype)
+        return (gelu_of_temporary(out) if gelu else out).to(weight.dtype)

@@ -7,6 +7,7 @@ overlap, and on a GPU it is the linear layers' kernel on a view.
 from torch import Tensor
 
 from .. import backend
+from ..activation import activate
 from . import plain
 
 
@@ -24,13 +25,11 @@ def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, *,
     gpu = backend.choose(x, weight, bias)
     if isinstance(gpu, str):
         return plain.strided_conv(x, weight, bias, stride, gelu)
-    from ..linear import kernels
+    x = backend.dense(x, backend.product_dtype(weight))
+    if backend.needs_grad(x, weight, bias):
+        from .gradients import StridedConv
 
-    dtype = backend.product_dtype(weight)
-    _, taps, channels = weight.shape
-    patches = backend.dense(x, dtype).as_strided(
-        ((x.shape[0] - taps) // stride + 1, taps * channels), (stride * channels, 1)
-    )
-    weight = backend.dense(weight, dtype).flatten(1)
-    precision = backend.dot_precision(dtype, conv=True)
-    return kernels.product(gpu, patches, [weight], [bias], gelu=gelu, precision=precision)[0]
+        return activate(StridedConv.apply(gpu, x, weight, bias, stride), gelu=gelu)
+    from . import kernels
+
+    return kernels.strided_conv(gpu, x, weight, bias, stride, gelu)

@@ -16,12 +16,24 @@ def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, ge
             out += _convolve(x[tap : tap + span], weight[:, tap : tap + 1], None, stride)
     else:
         out = _convolve(x, weight, bias, stride)
-    return torch.ops.aten.gelu_(out) if gelu else out
+    return gelu_of_temporary(out) if gelu else out
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     # As an image one pixel high, because only `conv2d` keeps channels last. `conv1d` would transpose twice.
     return F.conv2d(as_image(x[None]), as_image(weight.contiguous()), bias, stride=(1, stride))[0, :, 0].T
+
+
+def gelu_of_temporary(x: Tensor) -> Tensor:
+    """In place, since a CPU is bound by memory here, unless autograd would have to copy `x` first."""
+    return F.gelu(x) if x.requires_grad else torch.ops.aten.gelu_(x)
+
+
+def laid(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight`, contiguous and in `dtype`, by one copy at most."""
+    if weight.dtype == dtype:
+        return weight.contiguous()
+    return weight.to(dtype, memory_format=torch.contiguous_format)
 
 
 def as_image(x: Tensor) -> Tensor:
