@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ...packing import Layout, Lengths
+from .. import backend
 from ..logits import check_logits, frame_counts
 from . import plain
 from .labels import Labels, read_targets, to_host
@@ -38,5 +39,13 @@ def ctc_loss(
     labels, lengths, label_lengths = to_host(labels, lengths, label_lengths)
     frames = frame_counts(logits, lengths)
     targets = read_targets(labels, label_lengths, len(frames), logits.shape[-1], blank)
-    layout = lengths if isinstance(lengths, Layout) else None
-    return plain.ctc_loss(logits, layout, frames, targets, blank, reduction, zero_infinity)
+    gpu = backend.choose(logits)
+    if isinstance(gpu, str) or not frames:
+        layout = lengths if isinstance(lengths, Layout) else None
+        return plain.ctc_loss(logits, layout, frames, targets, blank, reduction, zero_infinity)
+    from . import gradients, kernels
+
+    arguments = gpu, logits.contiguous(), frames, targets, blank, reduction, zero_infinity
+    if backend.needs_grad(logits):
+        return gradients.CTCLoss.apply(*arguments)
+    return kernels.forward(*arguments, keep=False)[0]
