@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,10 +7,12 @@ import torch.nn.functional as F
 from w2v2_kernels import Layout, ops
 from w2v2_kernels.packing import Capacity
 
+from ..support.gradients import assert_gradients, mask, with_gradients
 from ..support.models import assert_op
 from ..support.routes import DTYPES
 
 LENGTHS = [1, 129, 0, 64, 63, 200]  # Either side of a tile's edge.
+KERNELS = ("_attention", "_attention_d_query", "_attention_d_key_value")
 
 
 def sdpa_per_clip(lengths, keys=None):
@@ -18,6 +22,23 @@ def sdpa_per_clip(lengths, keys=None):
         )
         out = [F.scaled_dot_product_attention(q, k[:, :, :n], v[:, :, :n]) for q, k, v, n in clips if n]
         return torch.cat(out, 2)[0].transpose(0, 1)
+
+    return run
+
+
+def masked_per_clip(lengths, dropout):
+    """SDPA takes no dropout mask, so this is eager attention."""
+
+    def run(query, key, value):
+        frames, heads, head = query.shape
+        kept = mask(dropout, frames * heads, max(lengths)).unflatten(0, (frames, heads))
+        out = []
+        for q, k, v, m in zip(
+            *(one.transpose(0, 1).split(lengths, 1) for one in (query, key, value, kept)), strict=True
+        ):
+            weights = (q @ k.mT * head**-0.5).softmax(-1)
+            out.append(weights * m[..., : k.shape[1]] / (1 - dropout.rate) @ v)
+        return torch.cat(out, 1).transpose(0, 1)
 
     return run
 
@@ -64,3 +85,107 @@ def test_spare_capacity(route):
 def test_a_layout_for_other_frames_is_refused():
     with pytest.raises(ValueError, match="layout is for 7 frames"):
         ops.attention(*torch.ones(3, 5, 1, 16), Layout([7], "cpu"))
+
+
+@DTYPES
+@pytest.mark.parametrize(("head", "lengths"), [(64, [1, 129, 0, 64]), (80, [65, 3]), (120, [65, 3]), (13, [65, 3])])
+def test_gradients(route, dtype, head, lengths):
+    qkv = route.randn(sum(lengths), 3, 1, head, dtype=dtype).unbind(1)
+    ours = partial(ops.attention, layout=Layout(lengths, route.device))
+    assert_gradients(ours, sdpa_per_clip(lengths), *qkv, dtype=dtype)
+    route.assert_ran(*KERNELS)
+
+
+@DTYPES
+def test_dropout_against_stock_with_the_same_mask(route, dtype):
+    lengths, dropout = [5, 5, 70], ops.Draws(route.device)(0.25)
+    qkv = route.randn(3, 80, 2, 64, dtype=dtype)
+    ours = partial(ops.attention, layout=Layout(lengths, route.device), dropout=dropout)
+    assert_gradients(ours, masked_per_clip(lengths, dropout), *qkv, dtype=dtype)
+    assert_op(ours(*qkv), masked_per_clip(lengths, dropout), *qkv, dtype=dtype)
+    route.assert_ran(*KERNELS)
+
+
+def test_dropping_everything(route):
+    ours = partial(ops.attention, layout=Layout([9], route.device), dropout=ops.Draws(route.device)(1.0))
+    assert not torch.stack(with_gradients(ours, route.randn(3, 9, 1, 16))).any()
+
+
+@DTYPES
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("shared", [True, False], ids=["all keys", "most keys"])
+def test_gradients_with_large_scores(route, dtype, sign, shared):
+    query, key, value = route.randn(3, 70, 1, 64, dtype=dtype)
+    query[..., 0], key[..., 0] = 400, sign * 400
+    if not shared:
+        # One key far below the rest, and across zero from them, leaves no common offset to take out.
+        query[..., :2], key[..., 1] = 400, 0
+        key[0, :, :2] = torch.tensor([-sign, -800])
+    ours = partial(ops.attention, layout=Layout([70], route.device))
+    assert_gradients(ours, sdpa_per_clip([70]), query, key, value, dtype=dtype)
+
+
+def test_an_outlying_key_costs_the_others_no_accuracy(route):
+    query, key, value = route.randn(3, 40, 1, 64)
+    query[..., 0], key[0, :, 0] = 4, -1000
+    ours = partial(ops.attention, layout=Layout([40], route.device))
+    assert_gradients(ours, sdpa_per_clip([40]), query, key, value, dtype=torch.float32)
+
+
+def test_rows_that_are_not_keys_and_spare_rows_get_zero_gradients(route):
+    qkv = route.randn(3, 120, 1, 16, dtype=torch.float16)
+    ours = partial(ops.attention, layout=Layout([70, 9], route.device, keys=[5, 0], capacity=Capacity(120, 4)))
+    qkv[:, 79:] = qkv[1:, 5:] = torch.nan
+    out, d_query, d_key, d_value = with_gradients(ours, qkv)
+    assert not torch.cat([out[70:], d_query[70:], d_key[5:], d_value[5:]]).any()
+    assert_gradients(
+        lambda *qkv: ours(*qkv)[:70],
+        lambda *qkv: sdpa_per_clip([70], [5])(*(x[:70] for x in qkv)),
+        *qkv,
+        dtype=qkv.dtype,
+    )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_overflows_reach_their_own_clip_alone(route, rate):
+    layout, dropout = Layout([10] * 4, route.device), ops.Draws(route.device)(rate)
+    qkv, d_out = route.randn(3, 40, 1, 80, dtype=torch.float16), route.randn(40, 1, 80, dtype=torch.float16)
+
+    def gradient():
+        leaf = qkv.clone().requires_grad_()
+        return torch.autograd.grad(ops.attention(*leaf, layout, dropout=dropout), leaf, d_out)[0]
+
+    clean = gradient()
+    qkv[:, 10:20], d_out[25, 0, 70] = torch.nan, torch.inf
+    found = gradient()
+    assert found[:, :10].equal(clean[:, :10]) and found[:, 30:].equal(clean[:, 30:])
+    assert not any(one[20:30].isfinite().all() for one in found)
+
+
+def test_strided_operands_and_an_expanded_gradient(route):
+    def summed(attend):
+        return lambda q, k, v: attend(q.permute(2, 0, 1), k, v.expand(-1, 2, -1)).sum(0)
+
+    operands = route.randn(2, 16, 20), route.randn(20, 2, 16), route.randn(20, 1, 16)
+    ours = partial(ops.attention, layout=Layout([20], route.device))
+    assert_gradients(summed(ours), summed(sdpa_per_clip([20])), *operands, dtype=torch.float32)
+
+
+def test_the_gradients_are_slices_of_one_matrix(triton_route):
+    ours = partial(ops.attention, layout=Layout([20], triton_route.device))
+    _, *found = with_gradients(ours, triton_route.randn(3, 20, 2, 16))
+    assert found[0].as_strided((20, 3, 2, 16), (96, 32, 16, 1)).equal(torch.stack(found, 1))
+    assert len({one.untyped_storage().data_ptr() for one in found}) == 1
+
+
+@pytest.mark.parametrize("trained", range(3))
+def test_one_operand_alone_is_trained(route, trained):
+    qkv = route.randn(3, 20, 1, 16)
+
+    def of_one(attend):
+        return lambda x: attend(*(x if at == trained else one.to(x.dtype) for at, one in enumerate(qkv)))
+
+    ours = partial(ops.attention, layout=Layout([20], route.device))
+    assert_gradients(of_one(ours), of_one(sdpa_per_clip([20])), qkv[trained], dtype=torch.float32)
+    assert len(route.launches) == route.triton * (3 if trained else 2)

@@ -34,8 +34,11 @@ def attention(
     # The kernel takes the row maximum before it scales, which is only right for a positive scale.
     if isinstance(gpu, str) or query.shape[2] > MAX_HEAD_SIZE or scale <= 0:
         return plain.attention(query, key, value, layout, scale, dropout)
-    if dropout or backend.needs_grad(query, key, value):
-        return plain.attention(query, key, value, layout, scale, dropout)
     from . import kernels
 
-    return kernels.attention(gpu, query, key, value, layout, scale)
+    operands = kernels.readable(query, key, value)
+    if not backend.needs_grad(query, key, value):
+        return kernels.attention(gpu, *operands, layout, scale, dropout)
+    from .gradients import Attention
+
+    return Attention.apply(gpu, *operands, layout, scale, dropout)

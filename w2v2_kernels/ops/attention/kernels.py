@@ -4,8 +4,8 @@ A program takes `BLOCK_M` queries of one head from the layout's tile table, so a
 walks over that clip's keys. Scores stay in float32 and are masked with -inf: real checkpoints reach 18,000. Every load
 is bounded by the clip, because 0 x NaN would leak from the next one.
 
-Tiles are powers of two, so a head of 80 is a main part of 64 and a tail of 16, and a head of 120 is masked to 128.
-Blocks are pairs of those two parts. Without a tail the second is never used, and compiles to nothing.
+For the backward pass it keeps each query's log-sum-exp in two parts, `[heads, 2, frames]`: the peak of its scores in
+base 2, and the inverse of the mass under that peak. Added to a peak of 26,000, the mass would keep only three digits.
 """
 
 import functools
@@ -19,7 +19,12 @@ from torch import Tensor
 
 from ...packing import QUERY_TILE, Layout
 from ..backend import Gpu
+from ..dropout import Dropout, dropout_arguments
 from ..launch import Kernel, power_of_two
+from ..primitives import keeps
+from .blocks import accumulate, assignment, centre_of, centred, load, pairwise, store, zeros
+
+LOG2_E = math.log2(math.e)
 
 
 class Tiles(NamedTuple):
@@ -44,18 +49,37 @@ def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
     return Tiles(*parts, 128, 64 if gpu.hopper or head <= 96 else 32, 8, 3)
 
 
-def attention(gpu: Gpu, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
-    _, heads, head = query.shape
+def grid(layout: Layout, heads: int, rows: int) -> tuple[int]:
+    return (layout.tiles.shape[0] * heads * (QUERY_TILE // rows),)
+
+
+def readable(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The operands with dense frames and one stride between them, as the kernels need. Most are so already."""
     strides = query.stride()
-    if strides[1:] != (head, 1) or not strides == key.stride() == value.stride():
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        strides = (heads * head,)
-    out = query.new_empty(query.shape)
+    if strides[1:] == (query.shape[2], 1) and strides == key.stride() == value.stride():
+        return query, key, value
+    # `contiguous` would leave any stride on an axis of one.
+    return torch.stack((query, key, value), 1).unbind(1)  # type: ignore[return-value]
+
+
+def attention(
+    gpu: Gpu,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float,
+    dropout: Dropout | None,
+    statistics: Tensor | None = None,
+) -> Tensor:
+    """The operands are `readable`. Training passes `statistics` to be filled, and gets zeros in spare rows."""
+    frames, heads, head = query.shape
+    out = query.new_empty(query.shape) if statistics is None or layout._exact else query.new_zeros(query.shape)
     settings = tiles(gpu, query.dtype, head)
     _attention(
-        gpu, (layout.tiles.shape[0] * heads * (QUERY_TILE // settings.BLOCK_M),),
-        query=query, key=key, value=value, out=out, tiles=layout.tiles, scale=scale * math.log2(math.e),
-        HEADS=heads, HEAD=head, STRIDE=strides[0], TILE=QUERY_TILE, **settings._asdict(),
+        gpu, grid(layout, heads, settings.BLOCK_M), query=query, key=key, value=value, out=out, tiles=layout.tiles,
+        scale=scale * LOG2_E, statistics=statistics, frames=frames, **dropout_arguments(dropout, query),
+        HEADS=heads, HEAD=head, STRIDE=query.stride(0), **settings._asdict(),
     )  # fmt: skip
     return out
 
@@ -68,31 +92,36 @@ def _attention(
     out: tl.tensor,
     tiles: tl.tensor,
     scale: tl.float32,
+    statistics: tl.tensor,
+    frames: tl.int32,
+    seed: tl.tensor,
+    site: tl.int32,
+    threshold: tl.int32,
+    gain: tl.float32,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     STRIDE: tl.constexpr,
-    TILE: tl.constexpr,
     MAIN: tl.constexpr,
     TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PEEL: tl.constexpr,
 ) -> None:
-    PER_TILE: tl.constexpr = TILE // BLOCK_M
-    program = tl.program_id(0)
-    tiles += program // (PER_TILE * HEADS) * 4
-    row = tl.load(tiles) + program % PER_TILE * BLOCK_M
-    queries, start, keys = tl.load(tiles + 1) - row, tl.load(tiles + 2), tl.load(tiles + 3)
+    row, head, start, end, keys = assignment(tiles, HEADS, BLOCK_M)
+    queries = end - row
     if queries <= 0:
         return
-    column = program // PER_TILE % HEADS * HEAD
+    column = head * HEAD
     query += row.to(tl.int64) * STRIDE + column
     key += start.to(tl.int64) * STRIDE + column
     value += start.to(tl.int64) * STRIDE + column
     out += row.to(tl.int64) * (HEADS * HEAD) + column
+    rows = row + tl.arange(0, BLOCK_M)
+    lanes = (rows * HEADS + head)[:, None]
 
-    q = _load(query, queries, STRIDE, HEAD, BLOCK_M, MAIN, TAIL)
-    total = tl.zeros(q[0].shape, tl.float32), tl.zeros(q[1].shape, tl.float32)
+    centre = centre_of(key, keys, STRIDE, HEAD, MAIN, TAIL)
+    q = load(query, queries, STRIDE, HEAD, BLOCK_M, MAIN, TAIL)
+    total = zeros(q)
     peak = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
 
@@ -101,21 +130,25 @@ def _attention(
         # The keys left over from whole blocks go first, and the loop needs no mask. After the loop, they would make
         # ptxas wait for each of its matrix instructions in turn.
         odd = keys - tl.maximum(keys - 1, 0) // BLOCK_N * BLOCK_N
-        k = _load(key, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
-        v = _load(value, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
-        total, peak, mass = _absorb(q, k, v, odd, total, peak, mass, scale, TAIL)
+        k = centred(load(key, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL), centre)
+        v = load(value, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
+        total, peak, mass = _absorb(q, k, v, odd, total, peak, mass, scale, lanes, 0, seed, site, threshold, TAIL)
     for first in range(odd, keys, BLOCK_N):
         skip = tl.cast(first, tl.int64) * STRIDE
-        k = _load(key + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
-        v = _load(value + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
-        total, peak, mass = _absorb(q, k, v, None if PEEL else keys - first, total, peak, mass, scale, TAIL)
+        k = centred(load(key + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL), centre)
+        v = load(value + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
+        total, peak, mass = _absorb(
+            q, k, v, None if PEEL else keys - first, total, peak, mass, scale, lanes, first, seed, site, threshold, TAIL
+        )
 
-    inverse = 1 / tl.where(keys > 0, mass, 1.0)[:, None]
-    at, inside = _block(queries, HEADS * HEAD, HEAD, BLOCK_M, 0, MAIN)
-    tl.store(out + at, total[0] * inverse, inside)
-    if TAIL:
-        at_tail, inside_tail = _block(queries, HEADS * HEAD, HEAD, BLOCK_M, MAIN, TAIL)
-        tl.store(out + at_tail, total[1] * inverse, inside_tail)
+    inverse = 1 / tl.where(keys > 0, mass, 1.0)
+    if statistics is not None:
+        statistics += head.to(tl.int64) * 2 * frames + rows
+        tl.store(statistics, peak, rows < end)
+        tl.store(statistics + frames, inverse, rows < end)
+    if seed is not None:
+        inverse *= gain
+    store(out, total, inverse[:, None], queries, HEADS * HEAD, HEAD, TAIL)
 
 
 @triton.jit
@@ -128,61 +161,28 @@ def _absorb(
     peak: tl.tensor,
     mass: tl.tensor,
     scale: tl.tensor,
+    lanes: tl.tensor,
+    first: tl.tensor,
+    seed: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
     TAIL: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """One step of the running softmax, over a block's first `keys` keys or, for None, all of them."""
-    # SDPA does not follow the TF32 switch either.
-    PRECISION: tl.constexpr = "tf32x3" if q[0].dtype == tl.float32 else "ieee"
-    scores = tl.dot(q[0], tl.trans(k[0]), input_precision=PRECISION)
-    if TAIL:
-        scores = tl.dot(q[1], tl.trans(k[1]), scores, input_precision=PRECISION)
+    """One step of the running softmax, over a block's first `keys` keys or, for None, all of them.
+
+    For dropout, `lanes` are the queries' rows, and `first` is the block's first column.
+    """
+    scores = pairwise(q, k, TAIL)
+    across = tl.arange(0, scores.shape[1])[None, :]
     if keys is not None:
         # With no keys at all, one of zeros keeps the softmax finite and the result zero.
-        scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < tl.maximum(keys, 1), scores, -float("inf"))
+        scores = tl.where(across < tl.maximum(keys, 1), scores, -float("inf"))
 
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
     mass = mass * decay + tl.sum(weights, 1)
+    if seed is not None:
+        weights = tl.where(keeps(lanes, first + across, seed, site, threshold), weights, 0.0)
     weights = weights.to(q[0].dtype)
-    main, tail = total
-    main = tl.dot(weights, v[0], main * decay[:, None], input_precision=PRECISION)
-    if TAIL:
-        tail = tl.dot(weights, v[1], tail * decay[:, None], input_precision=PRECISION)
-    return (main, tail), new_peak, mass
-
-
-@triton.jit
-def _load(
-    operand: tl.tensor,
-    rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    HEAD: tl.constexpr,
-    ROWS: tl.constexpr,
-    MAIN: tl.constexpr,
-    TAIL: tl.constexpr,
-) -> tl.tuple:
-    at, inside = _block(rows, STRIDE, HEAD, ROWS, 0, MAIN)
-    main = tl.load(operand + at, inside, other=0.0)
-    if TAIL:
-        at_tail, inside_tail = _block(rows, STRIDE, HEAD, ROWS, MAIN, TAIL)
-        return main, tl.load(operand + at_tail, inside_tail, other=0.0)
-    else:
-        return main, main
-
-
-@triton.jit
-def _block(
-    rows: tl.tensor,
-    STRIDE: tl.constexpr,
-    HEAD: tl.constexpr,
-    ROWS: tl.constexpr,
-    FIRST: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Offsets of `ROWS` frames by `WIDTH` channels from `FIRST`, and which are in the head and the first `rows`."""
-    down, across = tl.arange(0, ROWS)[:, None], FIRST + tl.arange(0, WIDTH)[None, :]
-    inside = across < HEAD
-    if rows is not None:
-        inside = inside & (down < rows)
-    return down * STRIDE + across, inside
+    return accumulate((total[0] * decay[:, None], total[1] * decay[:, None]), weights, v, TAIL), new_peak, mass
