@@ -29,7 +29,7 @@ def positional_conv(
             f"not {tuple(x.shape)} and {tuple(weight.shape)}"
         )
     layout.check(x)
-    magnitude = None if magnitude is None else magnitude.flatten()
+    magnitude = None if magnitude is None else magnitude.flatten().contiguous()
     backend.check_vectors(weight.shape[0], bias=bias)
     backend.check_vectors(weight.shape[2], magnitude=magnitude)
     gpu = backend.choose(x, weight, bias, magnitude)
@@ -37,4 +37,10 @@ def positional_conv(
         return plain.positional_conv(x, layout, weight, bias, magnitude, gelu, residual)
     from . import kernels
 
-    return kernels.positional_conv(gpu, x, layout, weight, bias, magnitude, gelu, residual)
+    training = backend.needs_grad(x, weight, bias, magnitude)
+    plan = kernels.Plan(gpu, layout, weight, training=training)
+    if not training:
+        return kernels.positional_conv(plan, x, weight, bias, magnitude, gelu, residual)[0]
+    from .gradients import PositionalConv
+
+    return PositionalConv.apply(plan, x, weight, bias, magnitude, gelu, residual)

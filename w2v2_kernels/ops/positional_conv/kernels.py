@@ -8,21 +8,28 @@ the weights of its frames are the same flat filter at `FOLD` shifts: a block-Toe
 - `_lay_frames` writes x as `[groups, slots, group]`. `GAP` slots of zeros lie around every clip, so many that no row
   touches two clips, even with a zero weight: 0 x NaN would leak. It also notes each slot's packed row.
 - `_convolve` is a plain product over those two. A tile is `BLOCK_M` rows by `FOLD x BLOCK_OUT` columns.
+
+The gradient of x is the same convolution of `d_out gelu'(sums)`, with flipped filters.
 """
 
 import functools
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...packing import Layout
 from ..backend import Gpu, dot_precision, product_dtype
 from ..launch import Kernel, cdiv, power_of_two
-from ..primitives import dot, gelu, locate
+from ..primitives import dot, gelu, gelu_slope, locate
 
 SPLITS = 128
+SMALL = {"num_warps": 4, "num_stages": 1}
+
+OVERRUN = 80
+"""Further slots of zeros at the end, so that the weight's gradient can read whole blocks with no mask."""
 
 
 class Tiles(NamedTuple):
@@ -44,58 +51,108 @@ def tiles(gpu: Gpu, dtype: torch.dtype, group: int) -> Tiles:
     return Tiles(4, 64, 128, 64, 8, 4) if -group % 64 <= 8 else Tiles(8, 16, 256, 64, 8, 4)
 
 
+class Plan:
+    """The sizes of one call, and its launches. The backward pass makes the same ones with `flip`."""
+
+    def __init__(self, gpu: Gpu, layout: Layout, weight: Tensor, *, training: bool) -> None:
+        self.gpu, self.layout, self.dtype = gpu, layout, product_dtype(weight)
+        self.channels, self.group, self.taps = channels, group, taps = weight.shape
+        self.groups = channels // group
+        self.tiles = tiles(gpu, self.dtype, group)
+        fold = self.tiles.FOLD
+        self.pitch = pitch = cdiv(group, 8) * 8  # Every shift of a filter must start on 16 bytes.
+        self.depth = cdiv((taps + fold - 1) * pitch, self.tiles.BLOCK_K) * self.tiles.BLOCK_K
+        reach = cdiv(self.depth, pitch)
+        self.length = fold - 1 + reach
+        # The weight's gradient pairs the frames of both passes, so in training one gap must suit both.
+        self.gap = max(self.lead(flip=False) + fold - 1, reach - self.lead(flip=training) - 1)
+        self.rows = cdiv(layout.frames + (layout.clips - 1) * self.gap, fold)
+        self.slots = cdiv(self.rows * fold + reach + (OVERRUN if training else 0), 16) * 16
+        self.shape = {"CHANNELS": channels, "GROUP": group, "PITCH": pitch}
+        # A weight's gradient sums over all rows, so in training the spare ones must not hold NaN.
+        self._allocate = torch.zeros_like if training and not layout._exact else torch.empty_like
+
+    def lead(self, flip: bool) -> int:
+        """How many frames a filter reads before its own."""
+        return (self.taps - flip) // 2
+
+    def tap_squares(self, weight: Tensor) -> Tensor:
+        """`[SPLITS, taps]`, which sum to the square of each tap's norm."""
+        squares, width = weight.new_empty(SPLITS, self.taps, dtype=torch.float32), power_of_two(self.taps)
+        _tap_squares(
+            self.gpu, (SPLITS,), weight=weight, squares=squares, ROWS=self.channels * self.group, TAPS=self.taps,
+            BLOCK_TAPS=width, BLOCK=cdiv(8192, width), **SMALL,
+        )  # fmt: skip
+        return squares
+
+    def lay_filters(self, weight: Tensor, magnitude: Tensor | None, squares: Tensor | None, flip: bool) -> Tensor:
+        """With `flip` the taps run backwards, and inputs and outputs change places."""
+        filters = weight.new_empty(self.channels, self.length, self.pitch, dtype=self.dtype)
+        _lay_filters(
+            self.gpu, (self.channels, cdiv(self.taps, 64)), weight=weight, magnitude=magnitude, squares=squares,
+            filters=filters, TAPS=self.taps, BEFORE=self.tiles.FOLD - 1, LENGTH=self.length, SPLITS=SPLITS, FLIP=flip,
+            BLOCK_GROUP=power_of_two(self.pitch), BLOCK=64, **self.shape, **SMALL,
+        )  # fmt: skip
+        return filters
+
+    def lay_frames(self, x: Tensor, flip: bool, sums: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The frames of `x`, times GELU's slope at `sums` if given, and each slot's packed row."""
+        frames = x.new_empty(self.groups, self.slots, self.pitch, dtype=self.dtype)
+        homes = x.new_empty(self.slots, dtype=torch.int32)
+        _lay_frames(
+            self.gpu, (cdiv(self.slots, 64), self.groups), x=x, sums=sums, offsets=self.layout.offsets, frames=frames,
+            homes=homes, clips=self.layout.clips, slots=self.slots, LEAD=self.lead(flip), GAP=self.gap,
+            BLOCK_GROUP=power_of_two(self.pitch), BLOCK=64, **self.shape, **SMALL,
+        )  # fmt: skip
+        return frames, homes
+
+    def convolve(
+        self,
+        x: Tensor,
+        frames: Tensor,
+        homes: Tensor,
+        filters: Tensor,
+        dtype: torch.dtype,
+        *,
+        flip: bool,
+        residual: bool,
+        bias: Tensor | None = None,
+        gelu: bool = False,
+        sums: Tensor | None = None,
+    ) -> Tensor:
+        """The result in `dtype`, from `x` as `lay_frames` laid it. `sums` receives the input of GELU."""
+        out = self._allocate(x, dtype=dtype)
+        grid = cdiv(self.group, self.tiles.BLOCK_OUT) * cdiv(self.rows, self.tiles.BLOCK_M), self.groups
+        _convolve(
+            self.gpu, grid, frames=frames, filters=filters, homes=homes, bias=bias, residual=x if residual else None,
+            sums=sums, out=out, rows=self.rows, slots=self.slots, LEAD=self.lead(flip), LENGTH=self.length,
+            DEPTH=self.depth, GELU=gelu, PRECISION=dot_precision(self.dtype, conv=True), **self.shape,
+            **self.tiles._asdict(),
+        )  # fmt: skip
+        return out
+
+
 def positional_conv(
-    gpu: Gpu,
+    plan: Plan,
     x: Tensor,
-    layout: Layout,
     weight: Tensor,
     bias: Tensor | None,
     magnitude: Tensor | None,
     gelu: bool,
     residual: bool,
-) -> Tensor:
-    x, weight, dtype = x.contiguous(), weight.contiguous(), product_dtype(weight)
-    channels, group, taps = weight.shape
-    groups = channels // group
-    settings = tiles(gpu, dtype, group)
-    fold = settings.FOLD
-    pitch = cdiv(group, 8) * 8  # Every shift of a filter must start on 16 bytes.
-    depth = cdiv((taps + fold - 1) * pitch, settings.BLOCK_K) * settings.BLOCK_K
-    reach = cdiv(depth, pitch)
-    gap = max(taps // 2 + fold - 1, reach - taps // 2 - 1)
-    shape = {"CHANNELS": channels, "GROUP": group, "PITCH": pitch, "BLOCK_GROUP": power_of_two(pitch)}
-    small = {"num_warps": 4, "num_stages": 1}
-
-    squares = None
-    if magnitude is not None:
-        squares = x.new_empty(SPLITS, taps, dtype=torch.float32)
-        _tap_squares(
-            gpu, (SPLITS,), weight=weight, squares=squares, ROWS=channels * group, TAPS=taps,
-            BLOCK_TAPS=power_of_two(taps), BLOCK=cdiv(8192, power_of_two(taps)), **small,
-        )  # fmt: skip
-    filters = x.new_empty(channels, fold - 1 + reach, pitch, dtype=dtype)
-    _lay_filters(
-        gpu, (channels, cdiv(taps, 64)), weight=weight, magnitude=magnitude, squares=squares, filters=filters,
-        TAPS=taps, BEFORE=fold - 1, LENGTH=filters.shape[1], SPLITS=SPLITS, BLOCK=64, **shape, **small,
-    )  # fmt: skip
-
-    rows = cdiv(layout.frames + (layout.clips - 1) * gap, fold)
-    slots = cdiv(rows * fold + reach, 16) * 16
-    frames = x.new_empty(groups, slots, pitch, dtype=dtype)
-    homes = x.new_empty(slots, dtype=torch.int32)
-    _lay_frames(
-        gpu, (cdiv(slots, 64), groups), x=x, offsets=layout.offsets, frames=frames, homes=homes,
-        clips=layout.clips, slots=slots, LEAD=taps // 2, GAP=gap, BLOCK=64, **shape, **small,
-    )  # fmt: skip
-
-    out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, dtype) if residual else dtype)
-    _convolve(
-        gpu, (cdiv(group, settings.BLOCK_OUT) * cdiv(rows, settings.BLOCK_M), groups), frames=frames, filters=filters,
-        homes=homes, bias=None if bias is None else bias.contiguous(), residual=x if residual else None, out=out,
-        rows=rows, slots=slots, CHANNELS=channels, GROUP=group, PITCH=pitch, LEAD=taps // 2, LENGTH=filters.shape[1],
-        DEPTH=depth, GELU=gelu, PRECISION=dot_precision(dtype, conv=True), **settings._asdict(),
-    )  # fmt: skip
-    return out
+    sums: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The result, then the laid frames and the taps' squares, which the backward pass can use again."""
+    x, weight = x.contiguous(), weight.contiguous()
+    squares = None if magnitude is None else plan.tap_squares(weight)
+    filters = plan.lay_filters(weight, magnitude, squares, flip=False)
+    frames, homes = plan.lay_frames(x, flip=False)
+    dtype = torch.promote_types(x.dtype, plan.dtype) if residual else plan.dtype
+    bias = None if bias is None else bias.contiguous()
+    out = plan.convolve(
+        x, frames, homes, filters, dtype, flip=False, residual=residual, bias=bias, gelu=gelu, sums=sums
+    )
+    return out, frames, squares
 
 
 @Kernel
@@ -117,6 +174,13 @@ def _tap_squares(
     tl.store(squares + split * TAPS + tap, tl.sum(total, 0), tap < TAPS)
 
 
+@triton.jit
+def sum_splits(parts: tl.tensor, tap: tl.tensor, TAPS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    """The sums of `parts`, `[SPLITS, TAPS]`, for a column of taps. Past the last tap they are safe to divide by."""
+    partial = tl.load(parts + tl.arange(0, SPLITS)[None, :] * TAPS + tap, tap < TAPS, other=1.0)
+    return tl.sum(partial, 1, keep_dims=True)
+
+
 @Kernel
 def _lay_filters(
     weight: tl.tensor,
@@ -130,19 +194,20 @@ def _lay_filters(
     BEFORE: tl.constexpr,
     LENGTH: tl.constexpr,
     SPLITS: tl.constexpr,
+    FLIP: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     channel = tl.program_id(0)
     tap = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     source = tl.arange(0, BLOCK_GROUP)[None, :]
-    w = tl.load(weight + (channel * GROUP + source) * TAPS + tap, (source < GROUP) & (tap < TAPS), other=0.0)
+    row = (channel // GROUP * GROUP + source) * GROUP + channel % GROUP if FLIP else channel * GROUP + source
+    w = tl.load(weight + row * TAPS + tap, (source < GROUP) & (tap < TAPS), other=0.0)
     if magnitude is not None:
-        partial = tl.load(squares + tl.arange(0, SPLITS)[None, :] * TAPS + tap, tap < TAPS, other=1.0)
-        length = tl.sqrt(tl.sum(partial, 1, keep_dims=True))
+        length = tl.sqrt(sum_splits(squares, tap, TAPS, SPLITS))
         w = w.to(tl.float32) * (tl.load(magnitude + tap, tap < TAPS, other=0.0).to(tl.float32) / length)
     filters += channel * LENGTH * PITCH + source
-    tl.store(filters + (BEFORE + tap) * PITCH, w, (source < PITCH) & (tap < TAPS))
+    tl.store(filters + (BEFORE + (TAPS - 1 - tap if FLIP else tap)) * PITCH, w, (source < PITCH) & (tap < TAPS))
     if tl.program_id(1) == 0:
         tl.static_assert(LENGTH - TAPS <= BLOCK)
         tl.store(
@@ -153,6 +218,7 @@ def _lay_filters(
 @Kernel
 def _lay_frames(
     x: tl.tensor,
+    sums: tl.tensor,
     offsets: tl.tensor,
     frames: tl.tensor,
     homes: tl.tensor,
@@ -175,8 +241,12 @@ def _lay_frames(
         tl.store(homes + slot, tl.where(real, home, -1), slot < slots)
 
     channel = tl.arange(0, BLOCK_GROUP)[None, :]
-    x += home.to(tl.int64)[:, None] * CHANNELS + group * GROUP
-    values = tl.load(x + channel, real[:, None] & (channel < GROUP), other=0.0)
+    start = home.to(tl.int64)[:, None] * CHANNELS + group * GROUP
+    inside = real[:, None] & (channel < GROUP)
+    values = tl.load(x + start + channel, inside, other=0.0)
+    if sums is not None:
+        at_gelu = tl.load(sums + start + channel, inside, other=0.0).to(tl.float32)
+        values = values.to(tl.float32) * gelu_slope(at_gelu, sums.dtype.element_ty)
     frames += (group.to(tl.int64) * slots + slot[:, None]) * PITCH
     tl.store(frames + channel, values, (slot < slots)[:, None] & (channel < PITCH))
 
@@ -188,6 +258,7 @@ def _convolve(
     homes: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    sums: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     slots: tl.int32,
@@ -222,6 +293,8 @@ def _convolve(
 
     if bias is not None:
         total += tl.load(bias + channel).to(tl.float32)[None, :]
+    if sums is not None:
+        at_gelu = total.to(sums.dtype.element_ty).reshape(BLOCK_M * FOLD, BLOCK_OUT)
     if GELU:
         total = gelu(total, out.dtype.element_ty)
     total = total.to(out.dtype.element_ty).reshape(BLOCK_M * FOLD, BLOCK_OUT)
@@ -230,6 +303,8 @@ def _convolve(
     within = first_out + tl.arange(0, BLOCK_OUT)[None, :]
     at = home.to(tl.int64) * CHANNELS + group * GROUP + within
     real = (home >= 0) & (within < GROUP)
+    if sums is not None:
+        tl.store(sums + at, at_gelu, real)
     if residual is not None:
         total = total.to(tl.float32) + tl.load(residual + at, real, other=0.0).to(tl.float32)
     tl.store(out + at, total, real)

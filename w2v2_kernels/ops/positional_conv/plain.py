@@ -1,10 +1,12 @@
-from itertools import accumulate
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ...packing import Layout
+from ..backend import needs_grad
 from ..strided_conv.plain import as_image
 
 
@@ -13,15 +15,35 @@ def positional_conv(
 ) -> Tensor:
     if not any(layout.lengths):
         return x
-    channels, group_width, taps = weight.shape
     if magnitude is not None:
         weight = torch._weight_norm(weight, magnitude[None, None], 2)
-    # One convolution serves all clips, with enough zeros between them that none sees another.
-    gap = x.new_zeros(taps // 2, channels)
-    spaced = torch.cat([gap, *(piece for clip in layout.split(x) for piece in (clip, gap))])
-    out = F.conv2d(as_image(spaced[None]), weight[:, :, None], bias, groups=channels // group_width)[0, :, 0].T
-    starts = accumulate((length + len(gap) for length in layout.lengths), initial=0)
-    out = layout.join([out[start : start + length] for start, length in zip(starts, layout.lengths, strict=False)])
+    clips, gap = layout.split(x), weight.shape[2] // 2
+    padding = len(clips) * max(layout.lengths) - sum(layout.lengths)
+    convolve = _side_by_side if needs_grad(x, weight, bias) and padding < len(clips) * gap else _end_to_end
+    out = layout.join(convolve(clips, weight, bias))
     if gelu:
         out = F.gelu(out)
     return x + out if residual else out
+
+
+def _end_to_end(clips: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """One sequence, with enough zeros between the clips that none sees another."""
+    channels, group_width, taps = weight.shape
+    gap = clips[0].new_zeros(taps // 2, channels)
+    spaced = torch.cat([gap, *(piece for clip in clips for piece in (clip, gap))])
+    if needs_grad(spaced, weight, bias):
+        # With channels last, oneDNN's backward pass takes up to twice as long, and for some shapes 100 times.
+        out = F.conv1d(spaced.T, weight, bias, groups=channels // group_width).T
+    else:
+        out = F.conv2d(as_image(spaced[None]), weight[:, :, None], bias, groups=channels // group_width)[0, :, 0].T
+    # One split has one gradient, where each slice would have its own of the whole size.
+    sizes = [size for clip in clips for size in (len(clip), len(gap))][:-1]
+    return list(out.split([*sizes, len(out) - sum(sizes)])[::2])
+
+
+def _side_by_side(clips: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """A padded batch, which is less work for clips of nearly one length."""
+    channels, group_width, taps = weight.shape
+    rows = pad_sequence(list(clips), batch_first=True)
+    out = F.conv1d(rows.mT, weight, bias, padding=taps // 2, groups=channels // group_width).mT
+    return [row[: len(clip)] for row, clip in zip(out, clips, strict=True)]
