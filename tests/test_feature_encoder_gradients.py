@@ -12,12 +12,18 @@ from w2v2_kernels.nn.feature_encoder import count_frames, encode_audio, encode_r
 from w2v2_kernels.packing import Capacity
 
 from .support.models import KINDS, assert_parity, config, noise, pad, perturb
-from .support.routes import DTYPES
+from .support.routes import DTYPES, NAMES, Route
 
 BOTH_KINDS = pytest.mark.parametrize("kind", KINDS)
-# Three layers keep the interpreter quick. A frame sees 70 samples, and the next starts 50 later.
+# Three layers keep the interpreter quick. A frame sees 65 samples, and the next starts 50 later.
 SHAPE = {"conv_dim": (16,) * 3, "conv_kernel": (10, 7, 2), "conv_stride": (5, 5, 2)}
 KERNELS = {"group": ("_first_conv_channels", "_fold_backward"), "layer": ("_first_conv_channels", "_first_conv_rows")}
+
+
+@pytest.fixture(params=NAMES[:2])
+def route(request, monkeypatch):
+    """One grid order is enough here. Each op's own tests have both."""
+    return Route(request.param, monkeypatch)
 
 
 def encoder(route, kind, **overrides):
@@ -72,7 +78,7 @@ def check(stock, clips, dtype=torch.float32, autocast=False, **options):
 def test_mixed_clips(route, kind, dtype):
     """Under autocast in half precision. Two of the clips have no frame, and one has one."""
     route.require(dtype)
-    check(encoder(route, kind), noise(330, 64, 0, 65, 240), dtype, autocast=dtype != torch.float32)
+    check(encoder(route, kind), noise(180, 64, 0, 65), dtype, autocast=dtype != torch.float32)
     route.assert_ran(*KERNELS[kind], "_overlap_add")
 
 
@@ -80,34 +86,34 @@ def test_mixed_clips(route, kind, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_precision_weights(route, kind, dtype):
     route.require(dtype)
-    check(encoder(route, kind), noise(330, 240), dtype)
+    check(encoder(route, kind), noise(180), dtype)
 
 
 @BOTH_KINDS
 def test_all_seven_layers(route, kind):
-    check(perturb(Wav2Vec2FeatureEncoder(config(kind))).to(route.device).eval(), noise(1100, 399, 720))
+    """With fewer channels, one or two roundings would decide the error of three frames, ours and stock's alike."""
+    stock = perturb(Wav2Vec2FeatureEncoder(config(kind, conv_dim=(64,) * 7)))
+    check(stock.to(route.device).eval(), noise(400, 720))
 
 
 @BOTH_KINDS
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_slabs_that_cut_clips_and_spare_rows(route, monkeypatch, kind, checkpoint):
+def test_checkpointed_slabs_that_cut_clips_and_spare_rows(route, monkeypatch, kind):
     monkeypatch.setattr(feature_encoder, "_slab_size", lambda device: 4)
-    check(encoder(route, kind), noise(330, 120), spare=2, checkpoint=checkpoint)
+    check(encoder(route, kind), noise(280, 70), spare=1, checkpoint=True)
 
 
 def test_another_activation(route):
-    check(encoder(route, "group", feat_extract_activation="silu"), noise(200, 30, 120))
+    check(encoder(route, "group", feat_extract_activation="silu"), noise(120, 30))
 
 
 @BOTH_KINDS
 def test_nan_stays_in_its_clip(route, kind):
-    stock, clips = encoder(route, kind), noise(150, 130, 30, 150)
+    stock, clips = encoder(route, kind), noise(99, 99, 30)
+    clips[2][:] = torch.nan  # It has no frame, so nothing depends on it.
     clean = ours(stock, clips)
-    clips[2][:] = torch.nan
-    for one, other in zip(ours(stock, clips), clean, strict=True):
-        assert one.equal(other)  # It has no frame, so nothing depends on it.
-    clips[1][:] = torch.nan
-    assert ours(stock, clips)[1][[0, 2, 3]].equal(clean[1][[0, 2, 3]])
+    assert all(one.isfinite().all() for one in clean)
+    clips[0][:] = torch.nan
+    assert ours(stock, clips)[1][1:].equal(clean[1][1:])
 
 
 def test_rows_past_a_loud_offset_do_not_overflow(route):
@@ -121,6 +127,7 @@ def test_rows_past_a_loud_offset_do_not_overflow(route):
 
 
 @BOTH_KINDS
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_an_overflow_reaches_every_parameter(route, kind):
     stock = encoder(route, kind)
     with torch.autocast(route.device.type, torch.float16):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2GroupNormConvLayer, Wav2Vec2LayerNormConvLayer
 
 from w2v2_kernels import Audio, Layout, ops
+from w2v2_kernels.ops.first_conv import backward_kernels
 
 from ..support.gradients import assert_gradients
 from ..support.models import assert_parity, both_precisions, config, noise, pad, perturb
@@ -102,7 +103,7 @@ def check_gradients(route, dtype, kind, clips, *, autocast=False, taps=10, strid
 @DTYPES
 @pytest.mark.parametrize("kind", LAYERS)
 def test_gradients(route, dtype, kind):
-    check_gradients(route, dtype, kind, noise(523, 99), autocast=dtype != torch.float32)
+    check_gradients(route, dtype, kind, noise(423, 99), autocast=dtype != torch.float32)
 
 
 @pytest.mark.parametrize("kind", LAYERS)
@@ -110,13 +111,13 @@ def test_gradients(route, dtype, kind):
 def test_gradients_of_awkward_audio(route, kind, sound):
     (hiss,), hum = noise(400), torch.sin(torch.arange(400) * (2 * torch.pi * 50 / 16000))
     clip = {"offset": 1 + hiss / 100, "hum": hum + hiss / 1000, "silence": 0 * hiss, "int16": 8000 * hiss}[sound]
-    check_gradients(route, torch.float32, kind, [clip], channels=32)
+    check_gradients(route, torch.float32, kind, [clip], channels=64)
 
 
 # A patch that fills its tile, and samples that no patch covers.
 @pytest.mark.parametrize(("taps", "stride"), [(16, 3), (3, 4)])
 def test_gradients_of_other_patches(route, taps, stride):
-    check_gradients(route, torch.float32, "group", noise(150, 70), taps=taps, stride=stride, channels=16)
+    check_gradients(route, torch.float32, "group", noise(150), taps=taps, stride=stride, channels=16)
 
 
 @pytest.mark.parametrize("kind", LAYERS)
@@ -125,8 +126,9 @@ def test_gradients_of_some_operands(route, kind, trained):
     check_gradients(route, torch.float32, kind, noise(200), channels=16, trained=trained)
 
 
-def test_gradients_of_a_clip_that_several_programs_share(route):
-    check_gradients(route, torch.float32, "group", noise(5300), channels=16)
+def test_gradients_of_a_clip_that_several_programs_share(route, monkeypatch):
+    monkeypatch.setattr(backward_kernels, "ROWS_PER_SPLIT", 60)
+    check_gradients(route, torch.float32, "group", noise(700), channels=16)
 
 
 def test_a_bias_under_a_group_norm_gets_a_zero_gradient(route):

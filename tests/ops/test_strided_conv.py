@@ -56,3 +56,8 @@ def test_only_what_is_needed_is_saved(triton_route, trained):
         return torch.autograd.grad(2 * F.conv1d(operands[0].T, *operands[1:], 2).sum(), operands[trained])[0]
 
     assert_op(operands[trained].grad, stock, *operands, dtype=torch.float32)
+
+
+def test_second_derivatives_on_a_cpu():
+    operands = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(8, 2), (3, 3, 2), (3,)]]
+    assert torch.autograd.gradgradcheck(lambda *given: ops.strided_conv(*given, 2, gelu=True), operands)

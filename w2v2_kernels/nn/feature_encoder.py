@@ -1,6 +1,6 @@
 """The convolutional feature encoder: from samples to frames."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -137,9 +137,9 @@ def _encode(
     gap = (field - 1) // hop
     slots = layout.frames + (layout.clips - 1) * gap
 
-    run = (
-        partial(checkpointed, encode_slab, use_reentrant=False, preserve_rng_state=False) if checkpoint else encode_slab
-    )
+    run: Callable[..., Tensor] = encode_slab
+    if checkpoint:
+        run = partial(checkpointed, encode_slab, use_reentrant=False, preserve_rng_state=False)
     slabs = [
         run(ops.Slab(slot, (min(size, slots - slot) - 1) * hop + span, hop, gap, zero_spare=training), *weights)
         for slot in range(0, slots, size)

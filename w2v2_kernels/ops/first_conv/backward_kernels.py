@@ -1,11 +1,11 @@
 """The gradients of out = gelu(n scale + shift), where z = weight . patch + bias is computed again from the waveform.
 
 With g = d_out gelu', d_shift = sum g and d_scale = sum g n over rows. For a folded group norm n is z and d_z = g scale.
-For a layer norm n = (z - mean) inverse, and d_z = inverse (g scale - a - n b), where a and b are the means over channels
-of g scale and g scale n. Then d_weight = sum d_z patch', d_bias = sum d_z and d_patch = d_z . weight.
+For a layer norm n = (z - mean) inverse, and d_z = inverse (g scale - a - n b), where a and b are the means over
+channels of g scale and g scale n. Then d_weight = sum d_z patch', d_bias = sum d_z and d_patch = d_z . weight.
 
-`_first_conv_rows` sums over channels, tiled as the forward is: a layer norm's four statistics of each row, and d_patch if
-the samples want it, which `_overlap_add` gathers into theirs. `_first_conv_channels` sums over rows: a program takes
+`_first_conv_rows` sums over channels, tiled as the forward is: each row's mean, inverse, a and b, and d_patch if the
+samples want it, which `_overlap_add` gathers into theirs. `_first_conv_channels` sums over rows: a program takes
 `BLOCK_N` channels and its turn of one clip's tiles, channels first, so that d_z is the next product's left operand.
 """
 

@@ -4,8 +4,8 @@ With e = d_scale - d_shift w.m, a channel has d_gain = e r, d_variance = -e gain
 and so d_w = 2 d_variance S w + d_centre m. Every patch p of the clip gets the same affine map of itself, summed over
 channels: d_p = sum w (2 d_variance w.(p - m) + d_centre) / count.
 
-`_fold_backward` has a program per clip, which walks over the channels. It writes that map as a matrix for a patch with a
-one appended, and `_fold_samples` adds up, for each sample, the rows of it that the patches over that sample have.
+`_fold_backward` has a program per clip, which walks over the channels. It writes that map as a matrix for a patch with
+a one appended. `_fold_samples` adds up what the map gives each sample in each of the patches that cover it.
 """
 
 import torch

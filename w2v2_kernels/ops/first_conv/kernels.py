@@ -29,7 +29,7 @@ TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 1}
 
 
 class Layer(NamedTuple):
-    """What the kernels of every slab are given. `scale` and `shift` are a layer norm's, or without `eps` a folded norm."""
+    """What is the same for every slab. `eps` is a layer norm's, and None for a folded group norm."""
 
     gpu: Gpu
     spans: Tensor
@@ -42,8 +42,8 @@ class Layer(NamedTuple):
     def arguments(
         self, slab: Slab, samples: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor, shift: Tensor
     ) -> dict[str, Any]:
-        """`weight` is `padded`."""
-        return dict(
+        """Those that the forward and backward kernels share. `weight` is `padded`."""
+        return dict(  # noqa: C408
             samples=samples, spans=self.spans, offsets=self.layout.offsets, weight=weight,
             bias=None if bias is None else bias.contiguous(), scale=scale.contiguous(), shift=shift.contiguous(),
             first_slot=slab.first_slot, rows=slab.rows,

@@ -4,6 +4,7 @@ With channels last, the patch under each output frame is one run of memory. The 
 overlap, and on a GPU it is the linear layers' kernel on a view.
 """
 
+import torch
 from torch import Tensor
 
 from .. import backend
@@ -22,14 +23,17 @@ def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, *,
             f"not {tuple(x.shape)}, {tuple(weight.shape)} and {stride}"
         )
     backend.check_vectors(weight.shape[0], bias=bias)
-    gpu = backend.choose(x, weight, bias)
-    if isinstance(gpu, str):
-        return plain.strided_conv(x, weight, bias, stride, gelu)
-    x = backend.dense(x, backend.product_dtype(weight))
-    if backend.needs_grad(x, weight, bias):
+    gpu, dtype = backend.choose(x, weight, bias), backend.product_dtype(weight)
+    if backend.needs_grad(x, weight, bias) and (not isinstance(gpu, str) or _ordinary_cpu_call(x)):
         from .gradients import StridedConv
 
-        return activate(StridedConv.apply(gpu, x, weight, bias, stride), gelu=gelu)
+        return activate(StridedConv.apply(gpu, backend.dense(x, dtype), weight, bias, stride), gelu=gelu)
+    if isinstance(gpu, str):
+        return plain.strided_conv(x, weight, bias, stride, gelu)
     from . import kernels
 
-    return kernels.strided_conv(gpu, x, weight, bias, stride, gelu)
+    return kernels.strided_conv(gpu, backend.dense(x, dtype), weight, bias, stride, gelu)
+
+
+def _ordinary_cpu_call(x: Tensor) -> bool:
+    return x.is_cpu and not torch._C._are_functorch_transforms_active()

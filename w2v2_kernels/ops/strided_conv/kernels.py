@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..backend import Gpu, dot_precision
 from ..linear.kernels import product
-from .plain import laid
+from .plain import laid, patches
 
 
 def strided_conv(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gelu: bool) -> Tensor:
@@ -12,11 +12,4 @@ def strided_conv(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, strid
     taps = weight.shape[1]
     rows = patches(x, (x.shape[0] - taps) // stride + 1, taps, stride)
     precision = dot_precision(x.dtype, conv=True)
-    out = product(gpu, rows, [laid(weight, x.dtype).flatten(1)], [bias], gelu=gelu, precision=precision)
-    # Not a view, which autograd would keep an in-place activation from changing.
-    return out.squeeze_(0)
-
-
-def patches(x: Tensor, count: int, taps: int, stride: int) -> Tensor:
-    """The first `count` patches of contiguous `x`, as a `[count, taps * channels]` view."""
-    return x.as_strided((count, taps * x.shape[1]), (stride * x.shape[1], 1))
+    return product(gpu, rows, [laid(weight, x.dtype).flatten(1)], [bias], gelu=gelu, precision=precision)[0]

@@ -36,6 +36,11 @@ def laid(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype, memory_format=torch.contiguous_format)
 
 
+def patches(x: Tensor, count: int, taps: int, stride: int) -> Tensor:
+    """The first `count` patches of contiguous `x`, as a `[count, taps * channels]` view."""
+    return x.as_strided((count, taps * x.shape[1]), (stride * x.shape[1], 1))
+
+
 def as_image(x: Tensor) -> Tensor:
     """View `[batch, time, channels]` as channels-last `[batch, channels, 1, time]`."""
     return x[:, None].permute(0, 3, 1, 2)
