@@ -37,12 +37,15 @@ class Tiles(NamedTuple):
 
 
 @functools.cache
-def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> tuple[Tiles, Tiles]:
-    """For the queries' launch and for the keys'. The head is split as in the forward pass, to get the same scores."""
-    parts = kernels.tiles(gpu, dtype, head)[:2]
-    if dtype == torch.float32:
-        return Tiles(*parts, 64, 16, 4, 2), Tiles(*parts, 64, 16, 4, 2)
-    return Tiles(*parts, 64, 32, 4, 3), Tiles(*parts, 64, 32, 4, 3)
+def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
+    main, tail = kernels.tiles(gpu, dtype, head)[:2]
+    if dtype != torch.float32:
+        # With heads of 64, three programs share a multiprocessor, and one's hashing hides behind another's products.
+        return Tiles(main, tail, 64, 32, 4, 3)
+    # Anything larger spills, and so does a tail of 16, which is too narrow for the warps to divide.
+    if tail:
+        return Tiles(main, max(tail, 32), 16, 16, 8 if tail > 32 else 4, 2)
+    return Tiles(main, tail, 64 if gpu.hopper else 32, 16, 4, 2)
 
 
 def gradients(
@@ -62,15 +65,17 @@ def gradients(
     """`[frames, 3, heads, head]`. The operands are `readable`, and the other tensors contiguous."""
     frames, heads, head = query.shape
     d_operands = (query.new_empty if layout._exact else query.new_zeros)(frames, 3, heads, head)
+    settings = tiles(gpu, query.dtype, head)
+    grid = kernels.grid(layout, heads, settings.HELD)
     shared = dict(
-        query=query, key=key, value=value, d_out=d_out, statistics=statistics, deltas=statistics.new_empty(heads, frames),
-        d_operands=d_operands, tiles=layout.tiles, frames=frames, scale=scale, base_2_scale=scale * kernels.LOG2_E,
-        **dropout_arguments(dropout, query), HEADS=heads, HEAD=head, STRIDE=query.stride(0),
+        query=query, key=key, value=value, d_out=d_out, statistics=statistics, d_operands=d_operands,
+        deltas=statistics.new_empty(heads, frames), tiles=layout.tiles, frames=frames, scale=scale,
+        base_2_scale=scale * kernels.LOG2_E, **dropout_arguments(dropout, query),
+        HEADS=heads, HEAD=head, STRIDE=query.stride(0), **settings._asdict(),
     )  # fmt: skip
-    first, second = tiles(gpu, query.dtype, head)
-    _attention_d_query(gpu, kernels.grid(layout, heads, first.HELD), out=out, **shared, **first._asdict())
+    _attention_d_query(gpu, grid, out=out, **shared)
     if not query_only:
-        _attention_d_key_value(gpu, kernels.grid(layout, heads, second.HELD), **shared, **second._asdict())
+        _attention_d_key_value(gpu, grid, **shared)
     return d_operands
 
 

@@ -37,7 +37,7 @@ class Attention(torch.autograd.Function):
         # Hooks on saved tensors, as for offloading, may hand them back with other strides.
         query, key, value, out, statistics = ctx.saved_tensors
         d_operands = backward_kernels.gradients(
-            gpu, *kernels.readable(query, key, value), out.contiguous(), statistics, d_out.contiguous(), layout, scale,
-            dropout, query_only=not any(ctx.needs_input_grad[2:4]),
+            gpu, *kernels.readable(query, key, value), out.contiguous(), statistics.contiguous(), d_out.contiguous(),
+            layout, scale, dropout, query_only=not any(ctx.needs_input_grad[2:4]),
         )  # fmt: skip
         return None, *d_operands.unbind(1), None, None, None

@@ -43,7 +43,7 @@ def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
     if dtype == torch.float32:
         # Three products per dot need so many registers that anything larger spills.
         if head <= 64:
-            return Tiles(*whole, 64, 32, 4, 2, PEEL=False)
+            return Tiles(*whole, 64, 32 if gpu.hopper else 16, 4, 2, PEEL=False)
         return Tiles(*split, 64 if gpu.hopper or head <= 80 else 32, 16, 4, 2, PEEL=False)
     parts = split if 64 < head <= 96 else whole
     return Tiles(*parts, 128, 64 if gpu.hopper or head <= 96 else 32, 8, 3)
