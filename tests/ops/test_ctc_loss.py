@@ -24,14 +24,13 @@ def stock(logits, labels, lengths, blank=0, reduction="none", zero_infinity=Fals
     return F.ctc_loss(log_probs, flat, lengths, list(map(len, labels)), blank, reduction, zero_infinity)
 
 
-def assert_as_stock(logits, labels, lengths, *, autocast=None, **options):
+def assert_as_stock(logits, labels, lengths, **options):
     options = {"reduction": "none"} | options
     assert_gradients(
         lambda x: wk.ctc_loss(x, labels, lengths, **options),
         lambda x: stock(x, labels, lengths, **options),
         logits,
-        dtype=autocast or logits.dtype,
-        autocast=bool(autocast),
+        dtype=logits.dtype,
     )
 
 
@@ -79,9 +78,8 @@ def test_strips(triton_route, monkeypatch):
     assert_as_stock(triton_route.randn(2, 12, 6), [[1, 2, 3, 4, 4, 5, 1, 2], [2, 1, 3]], [12, 5])
 
 
-@pytest.mark.parametrize("tokens", [5, 100])
-def test_more_labels_than_a_tile(native, tokens):
-    assert_as_stock(native.randn(1, 100, tokens), [transcript(70, tokens)], [100], reduction="sum")
+def test_more_labels_than_a_tile_of_the_gradient(route):
+    assert_as_stock(route.randn(1, 71, 70), [transcript(66, 70)], [71], reduction="sum")
 
 
 @pytest.mark.gpu
@@ -100,11 +98,12 @@ def test_every_block(native, count, tokens):
 def test_a_confident_model(route):
     """The loss and its gradient are small differences here, as they are late in training."""
     path = torch.tensor([0, 1, 1, 0, 0, 2, 0, 2, 3, 0, 0, 0, 4, 4, 0], device=route.device)
-    assert_as_stock(route.randn(1, 15, 8) + 10 * F.one_hot(path, 8), [[1, 2, 2, 3, 4]], [15])
+    clips = 1 if route.interpreted else 32
+    assert_as_stock(route.randn(clips, 15, 8) + 10 * F.one_hot(path, 8), [[1, 2, 2, 3, 4]] * clips, [15] * clips)
 
 
 def test_a_great_loss_costs_the_gradient_no_accuracy(triton_route):
-    """A blank that must be spelled out at a loss of 65,536 takes log space to where long clips do."""
+    """A first frame that costs 65,536 makes the logarithms as large as a very long clip does."""
     logits, labels = triton_route.randn(1, 15, 6), [[1, 2, 3]]
     logits[0, 0, :5] = -65_536
     ours = with_gradients(lambda x: wk.ctc_loss(x, labels, reduction="none"), [logits])[1]
@@ -146,7 +145,7 @@ def test_forms_of_labels(native):
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_impossible_rows_beside_a_good_one(route, zero_infinity):
-    """ "aa" on two frames, a label on no frames, and a label whose logit is -inf."""
+    """A repeated label on two frames, a label on no frames, and a label whose logit is -inf."""
     logits = route.randn(4, 5, 4)
     logits[3, :, 2] = -torch.inf
     loss, gradient = loss_and_gradient(logits, [[1, 2], [1, 1], [1], [2]], [5, 2, 0, 5], zero_infinity=zero_infinity)

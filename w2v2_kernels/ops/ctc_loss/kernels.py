@@ -27,7 +27,7 @@ from .labels import Targets
 from .lattice import from_before, read_clip, read_labels, upload
 
 BLOCKS = {128: 8, 256: 8, 512: 4}
-"""The places that a program walks at once, with the `STEPS` that fit its registers. Label lengths select nothing else."""
+"""The places walked at once, with the `STEPS` that then fit in registers. Label lengths select nothing else."""
 
 # The power of what is impossible. It is finite, so that differences of powers are never NaN.
 _NEVER = tl.constexpr(-(2.0**100))
@@ -78,6 +78,7 @@ def forward(
     losses = norms.new_empty(clips)
     cells = table.new_empty(4 * places) if keep else None
     powers = norms.new_empty(clips) if keep else None
+    # For each row and direction, the last label of the strip before and of this one.
     edges = table.new_empty(rows, 2, 2) if block == max(BLOCKS) else None
     _ctc_sweep(
         gpu, (clips, 1 + keep), logits=logits, norms=norms, table=table, edges=edges, cells=cells, powers=powers,
@@ -144,7 +145,7 @@ def _ctc_sweep(
         skips = token != read_labels(labels, count, place - 1, reverse)
         blank_mass, blank_power = tl.full((BLOCK,), 1.0, tl.float32), tl.where(place == 0, 0.0, _NEVER)
         label_mass, label_power = tl.full((BLOCK,), 1.0, tl.float32), tl.full((BLOCK,), _NEVER, tl.float32)
-        inlet, outlet = edges, edges
+        inlet = edges
         if edges is not None:
             inlet = edges + 4 * start + 2 * direction + (strip + 1) % 2
             outlet = edges + 4 * start + 2 * direction + strip % 2
@@ -155,7 +156,7 @@ def _ctc_sweep(
         ahead = _fetch(source, token, inlet, strip, 0, TOKENS, STEPS)
         for first in range(0, frames + 1, STEPS):
             # Using up one batch of loads before issuing the next keeps a wait for the old from waiting for the new.
-            gaps = ()
+            gaps = ()  # type: tl.tuple
             for at in tl.static_range(STEPS):
                 blank_logit, label_logit, peak, edge = ahead[at]
                 gaps += ((blank_logit.to(tl.float32) - peak, label_logit.to(tl.float32) - peak, edge),)
@@ -165,10 +166,8 @@ def _ctc_sweep(
                 blank_gap, label_gap, edge = gaps[at]
                 before_mass, before_power = unpack(from_before(pack(label_mass, label_power), edge, BLOCK))
                 to_blank = _add(blank_mass, blank_power, before_mass, before_power)
-                via_mass, via_power = (
-                    tl.where(skips, to_blank[0], blank_mass),
-                    tl.where(skips, to_blank[1], blank_power),
-                )
+                via_mass = tl.where(skips, to_blank[0], blank_mass)
+                via_power = tl.where(skips, to_blank[1], blank_power)
                 to_label = _add(label_mass, label_power, via_mass, via_power)
                 blank_mass, blank_power = _times_exp(to_blank[0], to_blank[1], blank_gap)
                 label_mass, label_power = _times_exp(to_label[0], to_label[1], label_gap)
@@ -186,7 +185,7 @@ def _ctc_sweep(
             blank_mass, blank_power = _rescale(blank_mass, blank_power)
             label_mass, label_power = _rescale(label_mass, label_power)
         if edges is not None:
-            tl.debug_barrier()
+            tl.debug_barrier()  # Every thread reads next what the last one stored.
 
     if direction == 0:
         logs = tl.zeros((BLOCK,), tl.float32)
@@ -196,7 +195,8 @@ def _ctc_sweep(
             logs += tl.log(1 + rest) + (rest - (1 + rest - 1)) / (1 + rest)
         last = lane == count % BLOCK
         mass, power = tl.sum(tl.where(last, blank_mass, 0.0)), tl.sum(tl.where(last, blank_power, 0.0))
-        loss = tl.sum(logs) - tl.where(power > _NEVER, (power + tl.log2(mass)) * 0.6931471805599453, -float("inf"))
+        paths = (power.to(tl.float64) + tl.log2(mass)) * 0.6931471805599453
+        loss = tl.sum(logs.to(tl.float64)) - tl.where(power > _NEVER, paths, -float("inf"))
         if powers is not None:
             tl.store(powers + clip, tl.where(loss < float("inf"), power, -loss))
         loss = tl.where((loss == float("inf")) & (zero_infinity != 0), 0.0, loss)
@@ -215,7 +215,7 @@ def _fetch(
 ) -> tuple:
     """For each of `STEPS` steps: the blank's logit, the labels', the peak, and the label before the strip."""
     logits, norms, onward, frames, blank = source
-    loaded = ()
+    loaded = ()  # type: tl.tuple
     for at in tl.static_range(STEPS):
         step = first + at
         row = logits + step * onward * TOKENS

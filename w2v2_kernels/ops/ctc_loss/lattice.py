@@ -25,10 +25,7 @@ def upload(logits: Tensor, frames: tuple[int, ...], targets: Targets) -> tuple[T
 
     A clip's span is its rows of the contiguous `logits` with the padding, or the spare rows, that follow them.
     """
-    if logits.dim() == 3:
-        spans = [logits.shape[1]] * len(frames)
-    else:
-        spans = [*frames[:-1], logits.shape[0] - sum(frames[:-1])]
+    spans = [logits.shape[1]] * len(frames) if logits.dim() == 3 else [*frames[:-1], len(logits) - sum(frames[:-1])]
     entries: list[int] = []
     row, label, cell = 0, _FIELDS.value * len(frames), 0
     for length, span, count in zip(frames, spans, targets.counts.tolist(), strict=True):
