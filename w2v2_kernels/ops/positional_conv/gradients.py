@@ -76,7 +76,8 @@ class Tiles(NamedTuple):
 @functools.cache
 def tiles(gpu: Gpu, dtype: torch.dtype, group: int) -> Tiles:
     if dtype == torch.float32:
-        return Tiles(128, 64, 32, 8, 3)
+        # Hopper must transpose the columns' float32 in shared memory, which a tall tile spreads over more work.
+        return Tiles(256 if gpu.hopper else 128, 64, 32, 8, 3)
     if not gpu.hopper:
         return Tiles(128, 128, 32, 4, 4)
     # 16 groups of 48 or 80 make 144 or 400 wide tiles, just over a whole number of waves on 132 multiprocessors.
@@ -144,23 +145,25 @@ def _correlate(
 ) -> None:
     ACROSS: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     group = tl.program_id(1)
-    row = tl.program_id(0) // ACROSS * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
-    column = tl.program_id(0) % ACROSS * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    row = tl.program_id(0) // ACROSS * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = tl.program_id(0) % ACROSS * BLOCK_N + tl.arange(0, BLOCK_N)
 
     # Rows and columns past the end wrap round, which saves the loop its masks and keeps its loads wide.
-    k = tl.arange(0, BLOCK_K)[:, None]
+    k = tl.arange(0, BLOCK_K)
     start = group.to(tl.int64) * slots * PITCH
-    d_at = (LEAD - FOLD + 1 + k) * PITCH + row % HEIGHT
-    x_at = (column % WIDTH // PITCH * FOLD + k) * PITCH + column % PITCH
+    d_at = (row % HEIGHT)[:, None] + (LEAD - FOLD + 1 + k[None, :]) * PITCH
+    x_at = column % WIDTH // PITCH * (FOLD * PITCH) + column % PITCH
+    # Without the hint, groups of 120 are read one value at a time.
+    x_at = tl.max_contiguous(tl.multiple_of(x_at, 8), 8)[None, :] + k[:, None] * PITCH
     d_sums += start
     frames += start
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for _ in range(0, depth, BLOCK_K):
-        total = dot(tl.load(d_sums + d_at).T, tl.load(frames + x_at), total, PRECISION)
+        total = dot(tl.load(d_sums + d_at), tl.load(frames + x_at), total, PRECISION)
         d_sums += BLOCK_K * PITCH
         frames += BLOCK_K * PITCH
 
-    shift, channel = row.T // PITCH, row.T % PITCH
+    shift, channel, column = row[:, None] // PITCH, row[:, None] % PITCH, column[None, :]
     tap = column // PITCH * FOLD + FOLD - 1 - shift
     at = ((group * GROUP + channel) * TAPS + tap) * PITCH + column % PITCH
     tl.store(d_filters + at, total, (shift < FOLD) & (channel < GROUP) & (tap < TAPS))

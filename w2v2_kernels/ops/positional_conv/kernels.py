@@ -242,10 +242,10 @@ def _lay_frames(
 
     channel = tl.arange(0, BLOCK_GROUP)[None, :]
     start = home.to(tl.int64)[:, None] * CHANNELS + group * GROUP
-    inside = real[:, None] & (channel < GROUP)
-    values = tl.load(x + start + channel, inside, other=0.0)
+    x += start
+    values = tl.load(x + channel, real[:, None] & (channel < GROUP), other=0.0)
     if sums is not None:
-        at_gelu = tl.load(sums + start + channel, inside, other=0.0).to(tl.float32)
+        at_gelu = tl.load(sums + start + channel, real[:, None] & (channel < GROUP), other=0.0).to(tl.float32)
         values = values.to(tl.float32) * gelu_slope(at_gelu, sums.dtype.element_ty)
     frames += (group.to(tl.int64) * slots + slot[:, None]) * PITCH
     tl.store(frames + channel, values, (slot < slots)[:, None] & (channel < PITCH))
