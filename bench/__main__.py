@@ -16,14 +16,16 @@ PARTS = {
     "weights": ["tests/test_real_weights.py"],
     "kernels": ["bench/test_kernels.py", "-k", _HEADLINE],
     "models": ["bench/test_model.py::test_half", "-k", _HEADLINE],
-    "float32": ["bench/test_model.py::test_float32"],
+    "train": ["bench/test_training.py", "bench/test_ctc_loss.py", "-k", "bfloat16"],
+    "float32": ["bench/test_model.py::test_float32", "bench/test_training.py::test_float32"],
     "float16": ["bench", "-k", "float16 and not bfloat16 and not 1b"],
     "1b": ["bench", "-k", "bfloat16 and 1b"],
     "cpu": ["bench/test_model.py", "-k", "cpu"],
     "beam": ["bench/test_beam.py", "-m", "gpu"],
+    "cpu-train": ["bench/test_training.py", "-k", "cpu"],
     "cpu-beam": ["bench/test_beam.py", "bench/test_loading.py", "-m", "not gpu"],
 }
-DEFAULT = ["tests", "weights", "kernels", "models", "float32"]
+DEFAULT = ["tests", "weights", "kernels", "models", "train", "float32"]
 
 
 def pytest(*arguments, **options):
@@ -37,7 +39,7 @@ def run(part):
         return pytest(*PARTS[part], "-n", workers)
     if part.startswith("cpu"):
         return pytest(*PARTS[part], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    if part not in ("float32", "beam"):
+    if part not in ("train", "float32", "beam"):
         # Compiling takes most of the time. An untimed pass in parallel fills the compilers' caches.
         pytest(*PARTS[part], "-n", workers, "--benchmark-disable", capture_output=True)
     return pytest(*PARTS[part], "--benchmark-columns=median,iqr,rounds")

@@ -17,6 +17,8 @@ GPU_KEYS = {
     "greedy": "10x argmax and batch_decode",
     "beam": "2x torchaudio's `cuda_ctc_decoder`, at beam 10",
     "beam.lm": "100x pyctcdecode, 4x large's forward pass, ahead of our C++, at 256 clips",
+    "train": "2x SDPA, in 60% of its memory",
+    "ctc_loss": "2x `log_softmax` and `F.ctc_loss`",
     "qkv": None,
     "linear_gelu": None,
     "layer_norm": None,
@@ -24,6 +26,7 @@ GPU_KEYS = {
 CPU_KEYS = {
     "model.mixed": "5x SDPA",
     "model.single": "level with ONNX Runtime",
+    "train": "2x SDPA on mixed clips",
     "beam.lm": "30x pyctcdecode, on one thread",
     "beam.threads": "near-linear",
     "beam.hotwords": "at most 1.5 times the time with none, which is a ratio of 0.67x",

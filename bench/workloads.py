@@ -16,6 +16,7 @@ SECONDS = {
         28.41, 18.125, 2.755, 4.135, 8.37, 6.015, 3.03, 18.13, 2.47, 9.45, 4.04, 13.67, 2.115, 10.22, 3.765, 9.02,
     ],
     "single": [5],
+    "grouped": [5.5 + clip / 17 for clip in range(18)],
 }  # fmt: skip
 
 _XLSR = {"feat_extract_norm": "layer", "conv_bias": True, "do_stable_layer_norm": True, "num_attention_heads": 16}

@@ -118,6 +118,21 @@ def launch_everything(dtype, models):
     for kind in (torch.bool, torch.int32, torch.int64, dtype):
         scan(backend.probe(None), torch.empty(32, 160_000, dtype=kind, device="meta"))
     launch_greedy_kernels(dtype)
+    for name in models:
+        with torch.enable_grad():
+            launch_training_step(name, dtype)
+
+
+def launch_training_step(name, dtype):
+    """Under autocast unless in float32, with every dropout, and down to the waveform.
+
+    Autocast passes the meta device by, so this is on the CPU. No kernel runs, and the values mean nothing.
+    """
+    model = wk.apply(meta_model(name).to_empty(device="cpu")).train()
+    model.config.layerdrop = 0
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        loss = model(torch.empty(1, 3600, requires_grad=True), labels=torch.ones(1, 3, dtype=torch.long)).loss
+    loss.backward()
 
 
 if __name__ == "__main__":
