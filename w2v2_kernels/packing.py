@@ -35,6 +35,7 @@ class Layout:
         keys: How many leading frames of each clip attention may look at. By default, all.
 
     Attributes:
+        exact: Whether there is no `capacity`, and so no spare row.
         offsets: `[clips + 1]`, the row at which each clip starts, then the end of the last.
         tiles: `[tiles, 4]`: a tile's first row, then its clip's end, start and number of keys. Spare tiles are zero.
     """
@@ -56,7 +57,7 @@ class Layout:
         self.frames, self.clips = capacity or used
         if used.frames > self.frames or used.clips > self.clips:
             raise ValueError(f"{used.clips} clips with {used.frames} frames do not fit {capacity}")
-        self._exact = capacity is None
+        self.exact = capacity is None
 
         tiles: list[int] = []
         # Long clips come first, so that the short tiles fill the end of a launch.
@@ -98,7 +99,7 @@ class Layout:
 
     def is_dense(self, width: int) -> bool:
         """Whether the clips fill a `[clips, width]` rectangle, so that packing is a change of view."""
-        return self._exact and self.lengths.count(width) == self.clips
+        return self.exact and self.lengths.count(width) == self.clips
 
     def mask(self, width: int) -> Tensor:
         """`[clips, width]`, true on each clip's own frames."""

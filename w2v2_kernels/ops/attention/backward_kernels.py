@@ -64,7 +64,7 @@ def gradients(
 ) -> Tensor:
     """`[frames, 3, heads, head]`. The operands are `readable`, and the other tensors contiguous."""
     frames, heads, head = query.shape
-    d_operands = (query.new_empty if layout._exact else query.new_zeros)(frames, 3, heads, head)
+    d_operands = (query.new_empty if layout.exact else query.new_zeros)(frames, 3, heads, head)
     settings = tiles(gpu, query.dtype, head)
     grid = kernels.grid(layout, heads, settings.HELD)
     shared = dict(

@@ -74,7 +74,7 @@ def attention(
 ) -> Tensor:
     """The operands are `readable`. Training passes `statistics` to be filled, and gets zeros in spare rows."""
     frames, heads, head = query.shape
-    out = query.new_empty(query.shape) if statistics is None or layout._exact else query.new_zeros(query.shape)
+    out = query.new_empty(query.shape) if statistics is None or layout.exact else query.new_zeros(query.shape)
     settings = tiles(gpu, query.dtype, head)
     _attention(
         gpu, grid(layout, heads, settings.BLOCK_M), query=query, key=key, value=value, out=out, tiles=layout.tiles,

@@ -70,7 +70,7 @@ class Plan:
         self.slots = cdiv(self.rows * fold + reach + (OVERRUN if training else 0), 16) * 16
         self.shape = {"CHANNELS": channels, "GROUP": group, "PITCH": pitch}
         # A weight's gradient sums over all rows, so in training the spare ones must not hold NaN.
-        self._allocate = torch.zeros_like if training and not layout._exact else torch.empty_like
+        self._allocate = torch.zeros_like if training and not layout.exact else torch.empty_like
 
     def lead(self, flip: bool) -> int:
         """How many frames a filter reads before its own."""
