@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import Wav2Vec2ForCTC
 
 from ..nn.fusing import LINEARS, is_gelu, is_linear, obstacle
@@ -87,7 +87,9 @@ def _per_layer(name: str, layers: Any, obstacles: list[str | None]) -> Iterator[
 def _part(name: str, module: Any, blocked: str | None) -> Part:
     if blocked:
         return Part(name, "stock", blocked)
-    if not (weights := [weight for weight in module.parameters() if weight.is_floating_point()]):
+    # FSDP's flat parameter leaves plain tensors in the modules.
+    views = (view for child in module.modules() for view in vars(child).values() if isinstance(view, Tensor))
+    if not (weights := [weight for weight in (*module.parameters(), *views) if weight.is_floating_point()]):
         return Part(name, "pytorch", "its weights are quantised, and its linear layers are called as modules")
     # A sharded weight is an ordinary tensor by the time that it is used.
     gpu = backend.choose(*(getattr(weight, "_local_tensor", weight) for weight in weights))

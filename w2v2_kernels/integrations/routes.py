@@ -56,10 +56,9 @@ def layer(module: Any) -> str | None:
     if not sharding.is_sharded(module):
         return obstacle({"layers": module}, _STOCK)
     inner = sharding.unwrap(module)
-    if type(inner).forward not in _STOCK["layers"] or foreign_forward(inner):
+    if sharding.own_class(inner).forward not in _STOCK["layers"] or foreign_forward(inner):
         return "a sharded layer has a forward of its own"
-    hooks = (*inner._forward_pre_hooks.values(), *inner._forward_hooks.values())
-    return "a sharded layer has a hook" if any(map(sharding.is_foreign, hooks)) else children(inner)
+    return "a sharded layer has a hook" if sharding.has_users_hook(module) else children(inner)
 
 
 def children(module: Any) -> str | None:

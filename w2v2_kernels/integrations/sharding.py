@@ -12,17 +12,34 @@ _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 def unwrap(layer: nn.Module) -> Any:
     """The layer inside `FullyShardedDataParallel`, and inside the checkpointing wrapper that goes with it."""
-    for name in _WRAPPED:
-        if (inner := layer._modules.get(name)) is not None:
-            return unwrap(inner)
-    return layer
+    inner = _inside(layer)
+    return layer if inner is None else unwrap(inner)
 
 
 def is_sharded(layer: nn.Module) -> bool:
     """Whether the layer has such a wrapper, or the hooks of `fully_shard`."""
-    return unwrap(layer) is not layer or hasattr(type(layer), "unshard")
+    return _inside(layer) is not None or hasattr(type(layer), "unshard")
 
 
-def is_foreign(hook: Callable) -> bool:
-    """Whether a hook on such a layer is a user's, who expects padded rows."""
+def own_class(layer: nn.Module) -> type[nn.Module]:
+    """The class from before `fully_shard`, whose subclass gets a `forward` of its own from transformers."""
+    return next(cls for cls in type(layer).__mro__ if issubclass(cls, nn.Module) and not hasattr(cls, "unshard"))
+
+
+def has_users_hook(layer: nn.Module) -> bool:
+    """Whether the layer or one of its wrappers has a hook that expects padded rows."""
+    kinds = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    if any(_is_users(hook) for hooks in kinds for hook in hooks.values()):
+        return True
+    return (inner := _inside(layer)) is not None and has_users_hook(inner)
+
+
+def _inside(wrapper: nn.Module) -> nn.Module | None:
+    for name in _WRAPPED:
+        if name in wrapper._modules:
+            return wrapper._modules[name]
+    return None
+
+
+def _is_users(hook: Callable) -> bool:
     return not (is_recorder(hook) or getattr(hook, "__module__", "").startswith("torch.distributed."))
