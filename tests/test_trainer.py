@@ -4,11 +4,13 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from transformers import Trainer, TrainingArguments, Wav2Vec2ForCTC
+from transformers import Trainer, TrainerCallback, TrainingArguments, Wav2Vec2ForCTC
 
 import w2v2_kernels as wk
 
-from .support.models import backends, call, noise, pad, stock_model
+from .support.models import assert_as_alone, assert_stock, backends, call, noise, pad, stock_model
+from .support.spying import packed_runs
+from .support.training import STEADY
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +53,103 @@ def test_apply_and_revert_after_accelerate_has_wrapped_the_model():
     seen, wrapper = watch_precision(model), model.forward
     assert_packed(wk.apply(model))
     assert seen == {torch.bfloat16} and wk.revert(model).forward is wrapper
+
+
+STEPS, EVERY = 100, 25
+CURVE = {"rtol": 1e-3, "atol": 0}
+"""Rounding grows from step to step. One other layer dropped, or one other frame masked, is far past this."""
+
+
+def melodies(count):
+    """A tone of two frames for each label."""
+    time, random = torch.arange(640), torch.Generator().manual_seed(count)
+    for clip in range(count):
+        labels = 4 + torch.randperm(4, generator=random).repeat(2)[: 3 + clip % 4]
+        samples = torch.sin(0.3 * (labels[:, None] - 3) * time).flatten()
+        yield {"input_values": samples + 0.1 * torch.randn(samples.shape, generator=random), "labels": labels}
+
+
+def collate(clips):
+    rows, mask = pad([clip["input_values"] for clip in clips], fill=0.0)
+    labels = torch.nn.utils.rnn.pad_sequence([clip["labels"] for clip in clips], True, -100)
+    return {"input_values": rows, "attention_mask": mask, "labels": labels}
+
+
+class Reseed(TrainerCallback):
+    """Stock transformers 5.17 draws for layerdrop in an evaluation too, which later releases and we do not."""
+
+    def on_evaluate(self, args, state, control, **kwargs):
+        torch.manual_seed(state.global_step)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_thread():
+    """Threads only wait for each other on so small a model."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def fine_tune(model, folder, resume=None):
+    """The loss of each step, and that of each evaluation."""
+    arguments = TrainingArguments(
+        folder,
+        max_steps=STEPS,
+        learning_rate=2e-3,
+        per_device_train_batch_size=3,
+        gradient_checkpointing=True,
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=EVERY,
+        save_steps=EVERY,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    model.freeze_feature_encoder()
+    trainer = Trainer(model, arguments, collate, list(melodies(24)), list(melodies(4)), callbacks=[Reseed])
+    trainer.train(resume)
+    history = trainer.state.log_history
+    return [torch.tensor([entry[name] for entry in history if name in entry]) for name in ("loss", "eval_loss")]
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """A saved model, and stock's curves from it."""
+    torch.manual_seed(0)
+    random = {"layerdrop": 0.2, "mask_time_prob": 0.1, "mask_time_length": 1, "mask_time_min_masks": 1}
+    model, folder = stock_model("layer", ctc_loss_reduction="mean", **STEADY | random), tmp_path_factory.mktemp("start")
+    model.save_pretrained(folder)
+    curves = fine_tune(model, tmp_path_factory.mktemp("stock"))
+    assert_stock(model)
+    return folder, curves
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing` is deprecated")
+@pytest.mark.parametrize("way", ["apply", "use_kernels"])
+def test_a_hundred_steps_follow_stocks_curve_and_resume(start, way, tmp_path):
+    def load():
+        model = Wav2Vec2ForCTC.from_pretrained(folder, use_kernels=way == "use_kernels")
+        return wk.apply(model) if way == "apply" else model
+
+    folder, expected = start
+    wk.register()
+    with packed_runs() as runs:
+        losses, evaluations = curves = fine_tune(model := load(), tmp_path)
+    torch.testing.assert_close(curves, expected, **CURVE)
+    assert len(losses) == STEPS and losses[-10:].mean() < losses[:10].mean() / 2 and evaluations[-1] < evaluations[0]
+    # Each of two layers runs twice in a step unless it is dropped, and once in an evaluation.
+    assert 3 * STEPS < runs.count(True) < 4 * STEPS and runs.count(False) == 2 * STEPS // EVERY
+
+    saved, loading = Wav2Vec2ForCTC.from_pretrained(
+        tmp_path / f"checkpoint-{STEPS}", use_kernels=False, output_loading_info=True
+    )
+    assert not any(loading.values())
+    clips = [clip["input_values"] for clip in melodies(3)]
+    assert_as_alone(call(model.eval(), clips).logits, saved, clips)
+
+    with packed_runs() as runs:
+        resumed = fine_tune(load(), tmp_path / "resumed", str(tmp_path / f"checkpoint-{STEPS - EVERY}"))
+    torch.testing.assert_close(resumed, curves, **CURVE)
+    assert 0 < runs.count(True) <= 4 * EVERY
