@@ -13,13 +13,14 @@ from transformers.models.wav2vec2.modeling_wav2vec2 import _sample_negative_indi
 import w2v2_kernels as wk
 from w2v2_kernels import ops
 
+from .support import routes
 from .support.gradients import mask
 from .support.models import KINDS, backends, noise, stock_model, swapped
 from .support.training import DROPOUTS, STEADY, alone, assert_trains_as_stock, ctc_batch, gradients
 
 kinds = pytest.mark.parametrize("kind", KINDS)
 checkpointing = pytest.mark.parametrize("reentrant", [False, True], ids=["checkpointing", "reentrant"])
-LENGTHS = (5200, 1500, 3300)
+LENGTHS, FRAMES = (5200, 1500, 3300), (16, 4, 10)
 
 
 def steady(kind="layer", cls=transformers.Wav2Vec2ForCTC, frozen=True, **overrides):
@@ -29,11 +30,36 @@ def steady(kind="layer", cls=transformers.Wav2Vec2ForCTC, frozen=True, **overrid
     return model
 
 
-def assert_loss_as_alone(model, stock, batch, autocast=None, combine=torch.mean):
-    def theirs(stock):
+@pytest.fixture(params=routes.NAMES[:2])
+def route(request, monkeypatch):
+    """The interpreter is slow, and the tests of each op have run it in both grid orders."""
+    return routes.Route(request.param, monkeypatch)
+
+
+@pytest.fixture
+def triton_route(monkeypatch):
+    return routes.Route(routes.NAMES[1], monkeypatch)
+
+
+def batches(route, lengths=LENGTHS, fill=torch.nan, **extras):
+    """Makes new audio on each call. `extras` are added to it, or if None, taken out."""
+
+    def make():
+        batch = ctc_batch(noise(*lengths), route.device, fill) | extras
+        return {name: value.to(route.device) for name, value in batch.items() if value is not None}
+
+    return make
+
+
+def loss_of(model, batch):
+    return model(**batch | {"input_values": batch["input_values"].to(next(model.parameters()).dtype)}).loss
+
+
+def assert_loss_as_alone(model, stock, make_batch, autocast=None, combine=torch.mean):
+    def theirs(stock, batch):
         return combine(torch.stack([output.loss for output in alone(stock, batch)]))
 
-    assert_trains_as_stock(model, stock, lambda model: model(**batch).loss, theirs, autocast)
+    assert_trains_as_stock(model, stock, loss_of, theirs, make_batch, autocast)
 
 
 def checkpointed(model, reentrant):
@@ -52,7 +78,7 @@ def test_ctc(route, kind, autocast):
     route.require(autocast)
     stock = steady(kind, frozen=False)
     model = swapped(stock, route)
-    assert_loss_as_alone(model, stock, ctc_batch(noise(*LENGTHS), route.device), autocast)
+    assert_loss_as_alone(model, stock, batches(route), autocast)
     route.assert_ran("_attention", "_layer_norm_backward", "_activate", "_convolve", "_first_conv")
     assert set(backends(model).values()) == {"triton" if route.triton else "pytorch"}
 
@@ -63,48 +89,37 @@ def test_heads_with_a_label_per_clip(triton_route, kind, head):
     sizes = {"num_labels": 3, "tdnn_dim": (8, 8), "tdnn_kernel": (2, 2), "tdnn_dilation": (1, 2)}
     cls = getattr(transformers, f"Wav2Vec2For{head}")
     stock = steady(kind, cls, use_weighted_layer_sum=True, xvector_output_dim=8, **sizes)
-    batch = ctc_batch(noise(5200, 2500, 3300), triton_route.device)
-    batch["labels"] = torch.tensor([2, 0, 1], device=triton_route.device)
-    assert_loss_as_alone(swapped(stock, triton_route), stock, batch)
-
-
-def frames_of(batch):
-    return ((batch["attention_mask"].sum(1) - 80) // 320).tolist()
+    make_batch = batches(triton_route, (5200, 2500, 3300), labels=torch.tensor([2, 0, 1]))
+    assert_loss_as_alone(swapped(stock, triton_route), stock, make_batch)
 
 
 @kinds
 def test_frame_classification(triton_route, kind):
     stock = steady(kind, transformers.Wav2Vec2ForAudioFrameClassification, num_labels=3)
-    batch = ctc_batch(noise(*LENGTHS), triton_route.device)
-    del batch["labels"]
-    frames = frames_of(batch)
-    labels = torch.randint(3, (len(frames), max(frames)), device=triton_route.device)
+    labels = torch.randint(3, (len(FRAMES), max(FRAMES)), device=triton_route.device)
 
-    def theirs(stock):
+    def ours(model, batch):
+        return model(**batch, labels=F.one_hot(labels)).loss
+
+    def theirs(stock, batch):
         logits = torch.cat([output.logits[0] for output in alone(stock, batch)])
-        return F.cross_entropy(logits, torch.cat([row[:count] for row, count in zip(labels, frames, strict=True)]))
+        return F.cross_entropy(logits, torch.cat([row[:count] for row, count in zip(labels, FRAMES, strict=True)]))
 
-    model = swapped(stock, triton_route)
-    assert_trains_as_stock(model, stock, lambda model: model(**batch, labels=F.one_hot(labels)).loss, theirs)
+    assert_trains_as_stock(swapped(stock, triton_route), stock, ours, theirs, batches(triton_route, labels=None))
 
 
-def test_pre_training(triton_route):
-    """Its diversity loss spans the batch, so the reference is stock on the batch."""
+@kinds
+def test_pre_training(triton_route, kind):
+    """Its diversity loss spans the batch, so the reference is stock on the batch, where a group norm sees padding."""
     sizes = {"codevector_dim": 8, "proj_codevector_dim": 8, "num_codevectors_per_group": 5, "mask_time_prob": 0.5}
-    stock = steady("layer", transformers.Wav2Vec2ForPreTraining, frozen=False, **sizes)
+    stock = steady(kind, transformers.Wav2Vec2ForPreTraining, frozen=False, **sizes)
     stock.quantizer.eval()  # In training it draws noise.
-    batch = ctc_batch(noise(5200, 3300), triton_route.device, fill=0.0)
-    del batch["labels"]
-    masked = np.arange(16) % 2 * (np.arange(16) < np.array(frames_of(batch))[:, None]) > 0
+    masked = np.arange(16) % 2 * (np.arange(16) < np.array(FRAMES)[:, None]) > 0
     np.random.seed(0)
-    negatives = _sample_negative_indices(masked.shape, 3, masked)
-    batch["mask_time_indices"] = torch.tensor(masked, device=triton_route.device)
-    batch["sampled_negative_indices"] = torch.tensor(negatives, device=triton_route.device).long()
-
-    def loss(model):
-        return model(**batch | {"input_values": batch["input_values"].to(model.dtype)}).loss
-
-    assert_trains_as_stock(swapped(stock, triton_route), stock, loss, loss)
+    negatives = torch.tensor(_sample_negative_indices(masked.shape, 3, masked)).long()
+    extras = {"labels": None, "mask_time_indices": torch.tensor(masked), "sampled_negative_indices": negatives}
+    model = swapped(stock, triton_route, group_norm="padded")
+    assert_trains_as_stock(model, stock, loss_of, loss_of, batches(triton_route, fill=0.0, **extras))
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
@@ -116,13 +131,12 @@ def test_the_loss_is_ours_on_every_route_of_the_head(native, monkeypatch, reduct
     if why == "hook":
         model.lm_head.register_forward_hook(lambda *_: None)
     monkeypatch.setattr(ops, "ctc_loss", lambda *a: calls.append(a) or fused(*a))
-    batch = ctc_batch(noise(*LENGTHS), native.device)
-    assert_loss_as_alone(model, stock, batch, combine=getattr(torch, reduction))
-    assert len(calls) == 1 and model(**batch, return_dict=False)[0].shape == ()
+    assert model(**batches(native)(), return_dict=False)[0].shape == () and len(calls) == 1
+    assert_loss_as_alone(model, stock, batches(native), combine=getattr(torch, reduction))
 
 
 def test_labels_padded_with_the_blank_or_past_the_vocabulary(native):
-    model, batch = swapped(steady(), native), ctc_batch(noise(*LENGTHS), native.device)
+    model, batch = swapped(steady(), native), batches(native)()
     labels = batch["labels"]
     assert model(**batch | {"labels": labels.where(labels >= 0, 3)}).loss.equal(model(**batch).loss)
     with pytest.raises(ValueError, match="12"):
@@ -150,17 +164,17 @@ class GivenMasks(torch.overrides.TorchFunctionMode):
 def test_every_dropout_is_where_stock_has_it(route, monkeypatch, kind):
     rates = {name: 0.05 * (index + 1) for index, name in enumerate(DROPOUTS)}
     stock, drawn, draw = steady(kind, **rates), [], ops.Draws.__call__
-    model, batch = swapped(stock, route), ctc_batch(noise(5200), route.device)
+    model = swapped(stock, route)
     stock.set_attn_implementation("eager")
     monkeypatch.setattr(ops.Draws, "__call__", lambda *a: drawn.append(draw(*a)) or drawn[-1])
 
-    def theirs(stock):
-        with GivenMasks(drawn) as given:
+    def theirs(stock, batch):
+        with GivenMasks(drawn[-(3 + 4 * 2) :]) as given:
             (output,) = alone(stock, batch)
-        assert len(drawn) == 3 + 4 * 2 and not given.dropouts
+        assert not given.dropouts
         return output.loss
 
-    assert_trains_as_stock(model, stock, lambda model: model(**batch).loss, theirs)
+    assert_trains_as_stock(model, stock, loss_of, theirs, batches(route, [5200]))
 
 
 RANDOM = dict.fromkeys(DROPOUTS, 0.2) | {"layerdrop": 0.3, "mask_time_prob": 0.3, "mask_time_length": 2}
@@ -170,7 +184,7 @@ RANDOM = dict.fromkeys(DROPOUTS, 0.2) | {"layerdrop": 0.3, "mask_time_prob": 0.3
 @checkpointing
 def test_checkpointing_replays_every_draw(route, kind, reentrant):
     stock = steady(kind, num_hidden_layers=3, adapter_attn_dim=4, **RANDOM)
-    batch = ctc_batch(noise(*LENGTHS), route.device)
+    batch = batches(route)()
     kept = seeded_step(swapped(stock, route), batch)
     replayed = seeded_step(checkpointed(swapped(stock, route), reentrant), batch)
     assert len(kept) > 20
@@ -178,7 +192,7 @@ def test_checkpointing_replays_every_draw(route, kind, reentrant):
 
 
 def test_draws_follow_the_seed(native):
-    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.2)), native), ctc_batch(noise(*LENGTHS), native.device)
+    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.2)), native), batches(native)()
     first, again, other = (seeded_step(model, batch, seed)["loss"] for seed in (1, 1, 2))
     assert first == again != other
 
@@ -216,20 +230,20 @@ def saved_bytes(model, batch, autocast=None):
 
 
 def test_a_layer_keeps_24_bytes_a_channel_and_frame_and_a_frozen_feature_encoder_nothing(triton_route):
-    batch = ctc_batch(noise(*LENGTHS), triton_route.device)
+    batch = batches(triton_route)()
     settings = dict.fromkeys(DROPOUTS, 0.1) | {"intermediate_size": 128}
 
     def saved(**sizes):
         return saved_bytes(swapped(steady(**settings | sizes), triton_route), batch, torch.float16)
 
-    values = 32 * sum(frames_of(batch))
+    values = 32 * sum(FRAMES)
     assert 24 <= (saved(num_hidden_layers=3) - saved()) / values < 25
     assert saved(conv_dim=(32,) * 6 + (16,)) == saved()
 
 
 @checkpointing
 def test_checkpointing_keeps_only_each_layers_input(native, reentrant):
-    batch = ctc_batch(noise(*LENGTHS), native.device)
+    batch = batches(native)()
     deep, shallow = (checkpointed(swapped(steady(num_hidden_layers=count), native), reentrant) for count in (3, 2))
     saved = []
 
@@ -241,14 +255,12 @@ def test_checkpointing_keeps_only_each_layers_input(native, reentrant):
         saved.append(0)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             model(**batch)
-    assert saved[0] - saved[1] == 2 * 4 * 32 * sum(frames_of(batch))
+    assert saved[0] - saved[1] == 2 * 4 * 32 * sum(FRAMES)
 
 
 @kinds
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_gradient_reaches_a_gain_before_the_model(route, kind, frozen):
-    batch = ctc_batch(noise(*LENGTHS), route.device, fill=0.0)
-
     class Filtered(torch.nn.Module):
         def __init__(self, model):
             super().__init__()
@@ -259,7 +271,7 @@ def test_the_gradient_reaches_a_gain_before_the_model(route, kind, frozen):
 
     stock = Filtered(steady(kind, frozen=frozen))
     stock.model.wav2vec2.feature_extractor.eval()  # In training mode stock takes only a waveform that is a leaf.
-    assert_loss_as_alone(swapped(stock, route).train(), stock, batch)
+    assert_loss_as_alone(swapped(stock, route).train(), stock, batches(route, fill=0.0))
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["intermediate_dense", "output_dense", "out_proj"]], ids=str)
@@ -270,7 +282,7 @@ def test_lora(triton_route, targets, checkpoint):
     model = swapped(stock, triton_route)
     if checkpoint:
         checkpointed(model, reentrant=False)
-    assert_loss_as_alone(model, stock, ctc_batch(noise(*LENGTHS), triton_route.device))
+    assert_loss_as_alone(model, stock, batches(triton_route))
     triton_route.assert_ran("_attention", "_layer_norm_backward")
 
 
@@ -279,11 +291,11 @@ def test_mms_adapters(triton_route):
     stock.freeze_base_model()
     for parameter in stock._get_adapters().values():
         parameter.requires_grad_()
-    assert_loss_as_alone(swapped(stock, triton_route), stock, ctc_batch(noise(*LENGTHS), triton_route.device))
+    assert_loss_as_alone(swapped(stock, triton_route), stock, batches(triton_route))
 
 
 def test_an_overflow_reaches_the_scaler(route):
-    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.1)), route), ctc_batch(noise(*LENGTHS), route.device)
+    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.1)), route), batches(route)()
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
     for scale, overflows in ((2.0**30, True), (4.0, False)):
         before, scaler = copy.deepcopy(model.state_dict()), torch.amp.GradScaler(route.device.type, init_scale=scale)
@@ -298,13 +310,9 @@ def test_an_overflow_reaches_the_scaler(route):
 
 @kinds
 def test_swapped_parts_train_as_stock_does_in_a_batch(triton_route, kind):
-    stock, batch = steady(kind, frozen=False), ctc_batch(noise(*LENGTHS), triton_route.device, fill=0.0)
+    stock = steady(kind, frozen=False)
     model = swapped(stock, triton_route, parts=["feature_encoder", "positional_conv", "attention"])
-
-    def loss(model):
-        return model(**batch | {"input_values": batch["input_values"].to(model.dtype)}).loss
-
-    assert_trains_as_stock(model, stock, loss, loss)
+    assert_trains_as_stock(model, stock, loss_of, loss_of, batches(triton_route, fill=0.0))
     triton_route.assert_ran("_first_conv", "_convolve", "_attention")
 
 

@@ -1,6 +1,7 @@
 """Losses and gradients of whole models, against stock on each clip alone."""
 
 import copy
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from .models import assert_stock, pad
 DROPOUTS = ["hidden_dropout", "activation_dropout", "attention_dropout", "feat_proj_dropout", "final_dropout"]
 STEADY = dict.fromkeys([*DROPOUTS, "layerdrop", "mask_time_prob"], 0.0)
 """A config with no randomness."""
+BATCHES = 4
 
 
 def ctc_batch(clips, device="cpu", fill=torch.nan, vocabulary=12, blank=3):
@@ -38,19 +40,28 @@ def gradients(model, loss_of, autocast=None):
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_trains_as_stock(model, stock, ours, theirs, autocast=None):
-    """`ours(model)` and `theirs(stock)` are losses. Each parameter's gradient meets the tolerance rule by itself."""
+def assert_trains_as_stock(model, stock, ours, theirs, make_batch, autocast=None):
+    """`ours(model, batch)` and `theirs(stock, batch)` are losses. Each parameter meets the tolerance rule by itself.
+
+    Errors are pooled over several batches. On one, they are so much a matter of luck that stock in a batch fails
+    against stock alone a third of the time.
+    """
     assert_stock(stock)
     stock = copy.deepcopy(stock).to(next(model.parameters()).device)
-    found, same = gradients(model, ours, autocast), gradients(stock, theirs, autocast)
-    exact = gradients(copy.deepcopy(stock).double(), theirs)
+    sides = (model, ours, autocast), (stock, theirs, autocast), (copy.deepcopy(stock).double(), theirs, None)
+    runs = []
+    for _ in range(BATCHES):
+        batch = make_batch()
+        runs.append([gradients(side, partial(loss, batch=batch), dtype) for side, loss, dtype in sides])
+    found, same, exact = runs[0]
     assert found.keys() == exact.keys() and len(found) > 1
     assert all(found[name].dtype == same[name].dtype for name in found)
-    results = {
-        names: compare(*([side[name] for name in names] for side in (found, same, exact)), autocast or torch.float32)
-        for names in _judged_together(exact)
-    }
-    assert not (failed := {names: result for names, result in results.items() if not result.holds}), failed
+
+    def judge(names):
+        pooled = ([one[name] for one in side for name in names] for side in zip(*runs, strict=True))
+        return compare(*pooled, autocast or torch.float32)
+
+    assert not (failed := {names: judge(names) for names in _judged_together(exact) if not judge(names).holds}), failed
 
 
 def _judged_together(exact):

@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...packing import Layout
+from ..backend import to_float64
 from .labels import Targets
 
 
@@ -15,15 +16,17 @@ def ctc_loss(
     reduction: str,
     zero_infinity: bool,
 ) -> Tensor:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    dtype, device = torch.promote_types(logits.dtype, torch.float32), logits.device
     if not frames:
-        nothing = logits.flatten()[:0]
+        nothing = logits.flatten()[:0].to(dtype)
         return nothing if reduction == "none" else nothing.sum()
     if layout is not None:
         logits = layout.unpack(logits, max(frames))[: len(frames)]
     if not logits.shape[1]:
         logits = F.pad(logits, (0, 0, 0, 1))  # PyTorch refuses an empty tensor.
 
+    # In float32, sums of log-probabilities would leave a thousand times the error of the kernels.
+    logits = to_float64(logits)
     if logits.is_cpu and logits.detach().sum().isfinite():
         log_probs = logits.log_softmax(-1)
     else:
@@ -32,4 +35,5 @@ def ctc_loss(
         # This changes no value. It makes the gradient at -inf zero, where PyTorch's is NaN.
         log_probs = F.threshold(log_probs, -torch.inf, -torch.inf)
     labels, counts = torch.tensor(targets.labels, device=logits.device), tuple(targets.counts.tolist())
-    return F.ctc_loss(log_probs.transpose(0, 1), labels, frames, counts, blank, reduction, zero_infinity)  # type: ignore[arg-type]
+    loss = F.ctc_loss(log_probs.transpose(0, 1), labels, frames, counts, blank, reduction, zero_infinity)  # type: ignore[arg-type]
+    return loss.to(dtype).to(device)
