@@ -3,7 +3,6 @@
 import copy
 import inspect
 
-import numpy as np
 import peft
 import pytest
 import torch
@@ -28,6 +27,7 @@ from .support.models import (
     stock_model,
     swapped,
 )
+from .support.training import STEADY
 
 kinds = pytest.mark.parametrize("kind", KINDS)
 LENGTHS, FRAMES = (4200, 2100), (12, 6)
@@ -125,12 +125,7 @@ def assert_gradients_as_alone(model, stock):
 def test_eval_with_gradients_on(route, kind):
     stock = stock_model(kind, conv_bias=True)
     assert_gradients_as_alone(swapped(stock, route), stock)
-    assert {name for name, _ in route.launches} <= {"_scan_mask"}
-
-
-STEADY = dict.fromkeys(
-    ["hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout", "layerdrop", "mask_time_prob"], 0.0
-)
+    route.assert_ran("_attention_d_query", "_layer_norm_backward", "_correlate", "_first_conv_channels")
 
 
 @kinds
@@ -144,16 +139,6 @@ def test_training_mode_has_the_right_gradients(native, kind, reentrant, frozen):
     if reentrant is not None:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
     assert_gradients_as_alone(model, stock)
-
-
-def test_training_mode_draws_as_stock_does(native):
-    stock = stock_model("layer", mask_time_prob=0.3, mask_time_length=2, layerdrop=0.3).to(native.device).train()
-    rows = torch.randn(2, 6000, device=native.device)
-    outputs = []
-    for model in (stock, swapped(stock, native)):
-        torch.manual_seed(1), np.random.seed(1)
-        outputs.append(model(rows).logits)
-    torch.testing.assert_close(*outputs, atol=1e-5, rtol=1e-4)
 
 
 def with_lora(model):

@@ -30,15 +30,13 @@ def steady(kind="layer", cls=transformers.Wav2Vec2ForCTC, frozen=True, **overrid
     return model
 
 
-@pytest.fixture(params=routes.NAMES[:2])
+# The interpreter takes seconds for a step, so most of its tests are slow ones, and it runs in one grid order.
+TRITON = pytest.param(routes.NAMES[1], marks=[] if torch.cuda.is_available() else pytest.mark.slow)
+
+
+@pytest.fixture(params=["plain", TRITON])
 def route(request, monkeypatch):
-    """The interpreter is slow, and the tests of each op have run it in both grid orders."""
     return routes.Route(request.param, monkeypatch)
-
-
-@pytest.fixture
-def triton_route(monkeypatch):
-    return routes.Route(routes.NAMES[1], monkeypatch)
 
 
 def batches(route, lengths=LENGTHS, fill=torch.nan, **extras):
@@ -73,6 +71,7 @@ def seeded_step(model, batch, seed=1):
 
 
 @kinds
+@pytest.mark.parametrize("route", routes.NAMES[:2], indirect=True)
 @pytest.mark.parametrize("autocast", [None, torch.float16, torch.bfloat16], ids=str)
 def test_ctc(route, kind, autocast):
     route.require(autocast)
@@ -85,18 +84,18 @@ def test_ctc(route, kind, autocast):
 
 @kinds
 @pytest.mark.parametrize("head", ["SequenceClassification", "XVector"])
-def test_heads_with_a_label_per_clip(triton_route, kind, head):
+def test_heads_with_a_label_per_clip(route, kind, head):
     sizes = {"num_labels": 3, "tdnn_dim": (8, 8), "tdnn_kernel": (2, 2), "tdnn_dilation": (1, 2)}
     cls = getattr(transformers, f"Wav2Vec2For{head}")
     stock = steady(kind, cls, use_weighted_layer_sum=True, xvector_output_dim=8, **sizes)
-    make_batch = batches(triton_route, (5200, 2500, 3300), labels=torch.tensor([2, 0, 1]))
-    assert_loss_as_alone(swapped(stock, triton_route), stock, make_batch)
+    make_batch = batches(route, (5200, 2500, 3300), labels=torch.tensor([2, 0, 1]))
+    assert_loss_as_alone(swapped(stock, route), stock, make_batch)
 
 
 @kinds
-def test_frame_classification(triton_route, kind):
+def test_frame_classification(route, kind):
     stock = steady(kind, transformers.Wav2Vec2ForAudioFrameClassification, num_labels=3)
-    labels = torch.randint(3, (len(FRAMES), max(FRAMES)), device=triton_route.device)
+    labels = torch.randint(3, (len(FRAMES), max(FRAMES)), device=route.device)
 
     def ours(model, batch):
         return model(**batch, labels=F.one_hot(labels)).loss
@@ -105,11 +104,11 @@ def test_frame_classification(triton_route, kind):
         logits = torch.cat([output.logits[0] for output in alone(stock, batch)])
         return F.cross_entropy(logits, torch.cat([row[:count] for row, count in zip(labels, FRAMES, strict=True)]))
 
-    assert_trains_as_stock(swapped(stock, triton_route), stock, ours, theirs, batches(triton_route, labels=None))
+    assert_trains_as_stock(swapped(stock, route), stock, ours, theirs, batches(route, labels=None))
 
 
 @kinds
-def test_pre_training(triton_route, kind):
+def test_pre_training(route, kind):
     """Its diversity loss spans the batch, so the reference is stock on the batch, where a group norm sees padding."""
     sizes = {"codevector_dim": 8, "proj_codevector_dim": 8, "num_codevectors_per_group": 5, "mask_time_prob": 0.5}
     stock = steady(kind, transformers.Wav2Vec2ForPreTraining, frozen=False, **sizes)
@@ -118,8 +117,8 @@ def test_pre_training(triton_route, kind):
     np.random.seed(0)
     negatives = torch.tensor(_sample_negative_indices(masked.shape, 3, masked)).long()
     extras = {"labels": None, "mask_time_indices": torch.tensor(masked), "sampled_negative_indices": negatives}
-    model = swapped(stock, triton_route, group_norm="padded")
-    assert_trains_as_stock(model, stock, loss_of, loss_of, batches(triton_route, fill=0.0, **extras))
+    model = swapped(stock, route, group_norm="padded")
+    assert_trains_as_stock(model, stock, loss_of, loss_of, batches(route, fill=0.0, **extras))
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
@@ -276,22 +275,22 @@ def test_the_gradient_reaches_a_gain_before_the_model(route, kind, frozen):
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["intermediate_dense", "output_dense", "out_proj"]], ids=str)
 @pytest.mark.parametrize("checkpoint", [False, True])
-def test_lora(triton_route, targets, checkpoint):
+def test_lora(route, targets, checkpoint):
     settings = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, modules_to_save=["lm_head"])
     stock = peft.get_peft_model(steady(), settings).train()
-    model = swapped(stock, triton_route)
+    model = swapped(stock, route)
     if checkpoint:
         checkpointed(model, reentrant=False)
-    assert_loss_as_alone(model, stock, batches(triton_route))
-    triton_route.assert_ran("_attention", "_layer_norm_backward")
+    assert_loss_as_alone(model, stock, batches(route))
+    route.assert_ran("_attention", "_layer_norm_backward")
 
 
-def test_mms_adapters(triton_route):
+def test_mms_adapters(route):
     stock = steady(adapter_attn_dim=4)
     stock.freeze_base_model()
     for parameter in stock._get_adapters().values():
         parameter.requires_grad_()
-    assert_loss_as_alone(swapped(stock, triton_route), stock, batches(triton_route))
+    assert_loss_as_alone(swapped(stock, route), stock, batches(route))
 
 
 def test_an_overflow_reaches_the_scaler(route):
@@ -309,11 +308,11 @@ def test_an_overflow_reaches_the_scaler(route):
 
 
 @kinds
-def test_swapped_parts_train_as_stock_does_in_a_batch(triton_route, kind):
+def test_swapped_parts_train_as_stock_does_in_a_batch(route, kind):
     stock = steady(kind, frozen=False)
-    model = swapped(stock, triton_route, parts=["feature_encoder", "positional_conv", "attention"])
-    assert_trains_as_stock(model, stock, loss_of, loss_of, batches(triton_route, fill=0.0))
-    triton_route.assert_ran("_first_conv", "_convolve", "_attention")
+    model = swapped(stock, route, parts=["feature_encoder", "positional_conv", "attention"])
+    assert_trains_as_stock(model, stock, loss_of, loss_of, batches(route, fill=0.0))
+    route.assert_ran("_first_conv", "_convolve", "_attention")
 
 
 def test_a_dropout_of_another_kind_is_called(native):

@@ -66,6 +66,17 @@ class Route:
             scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
         self._patch.setattr(interpreter, "_patch_lang_tensor", patch_index)
+
+        # The interpreter patches the language anew on each call of a device function, which is a third of its time.
+        patch_language, execute, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+        def patch_once(function):
+            if function.__module__ not in patched:
+                patched[function.__module__] = patch_language(function)
+            return patched[function.__module__]
+
+        self._patch.setattr(interpreter, "_patch_lang", patch_once)
+        self._patch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or execute(*a, **k))
         if reverse:
             # A store that overruns its tile is overwritten by the next program in one order, but not in the other.
             builder = interpreter.InterpreterBuilder
