@@ -21,7 +21,7 @@ from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 from transformers import Wav2Vec2ForCTC, set_seed
 
 import w2v2_kernels as wk
@@ -215,6 +215,15 @@ def check_seeds():
     assert {sum(kept) for kept in zip(*(layers_kept(seed, 0.5) for seed in SEEDS[1]), strict=True)} >= {0, 1}
 
 
+def every_block(model):
+    base = model.wav2vec2
+    return *base.encoder.layers, base.feature_extractor, base, model.lm_head
+
+
+def by_size(least):
+    return partial(fsdp1, policy=partial(size_based_auto_wrap_policy, min_num_params=least))
+
+
 def hooked_fsdp1(model, half):
     def expect_rows(layer, inputs):
         assert inputs[0].dim() == 3
@@ -258,8 +267,13 @@ SCENARIOS = {
         "fsdp2 by accelerate": partial(
             check, accelerates_fsdp2, kind="group", half=HALF, runs=2, stock_parts=["lm_head"]
         ),
+        "fsdp2 on other blocks too": partial(
+            check, partial(fsdp2, units=every_block), half=HALF, stock_parts=["feature_encoder", "lm_head"]
+        ),
         "fsdp1 around torch's checkpoints": partial(check, lambda *args: torchs_checkpoints(fsdp1(*args)), runs=2),
+        "fsdp1 by size": partial(check, by_size(1000), half=HALF, runs=0, stock_parts=[*LAYER_PARTS, *FRONT_PARTS]),
         "fsdp1 with a hook on each unit": partial(check, hooked_fsdp1, runs=0, stock_parts=LAYER_PARTS),
+        "fsdp1 with flat parameters": partial(check, partial(fsdp1, use_orig_params=False)),
     },
 }
 

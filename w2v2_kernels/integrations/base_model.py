@@ -1,6 +1,5 @@
 """The `forward` of a swapped `Wav2Vec2Model`: the one module that sees both the waveform and its mask."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -15,19 +14,20 @@ from .options import Options
 from .stages import Frames
 
 
-@dataclass
 class Call:
     """What a swapped head tells the base model, and hears back, through the keyword arguments of the stock head.
 
     The lengths and the time mask here outrank the base model's own arguments, so a head can give its stock code others.
+    It is no dataclass, because FSDP copies those among a module's arguments.
     """
 
-    lengths: tuple[int, ...]
-    mask_time_indices: Tensor | None = None
     real: Tensor | None = None
     """Set by the base model: `[clips, frames]`, true on the clips' own output frames. None without padding."""
     frames: tuple[int, ...] = ()
     """Set by the base model: each clip's output frames."""
+
+    def __init__(self, lengths: tuple[int, ...], mask_time_indices: Tensor | None = None) -> None:
+        self.lengths, self.mask_time_indices = lengths, mask_time_indices
 
 
 def read_lengths(input_values: Tensor, attention_mask: Tensor | None) -> tuple[int, ...]:

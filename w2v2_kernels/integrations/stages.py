@@ -93,7 +93,8 @@ def samples_per_output(model: Any) -> int:
 
 def _encode_audio(model: Any, audio: Audio, samples: int, frames: Frames) -> Frames:
     module = model.feature_extractor
-    dtype = next(module.parameters()).dtype
+    # What FSDP stores is not what it computes with, and it has cast the audio to that already.
+    dtype = (audio.samples if is_fsdp_managed_module(module) else next(module.parameters())).dtype
     if frames.layout.frames == 0:
         return frames.holding(audio.samples.new_zeros(0, model.config.conv_dim[-1], dtype=dtype))
     if not routes.feature_encoder(model):
