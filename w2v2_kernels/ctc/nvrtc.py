@@ -28,6 +28,9 @@ def cubin(capability: int) -> bytes:
     """The kernel for one GPU, such as 90. It is compiled once, and kept in the user's cache folder if there is one."""
     from cuda.bindings import nvrtc
 
+    # A GPU that is newer than NVRTC runs code for the earlier ones of its generation.
+    known = set(checked(nvrtc.nvrtcGetSupportedArchs()))
+    capability = max(known.intersection(range(capability // 10 * 10, capability + 1)), default=capability)
     inputs = capability, checked(nvrtc.nvrtcVersion()), _FLAGS, _native.kernel_sources()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "w2v2-kernels")
     path = cache / f"beam-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.cubin"
@@ -38,6 +41,8 @@ def cubin(capability: int) -> bytes:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=cache, delete=False) as file:
             file.write(image)
+            file.flush()
+            os.fsync(file.fileno())  # The driver takes no length, so it would read past a file that a crash cut short.
         os.replace(file.name, path)  # Other processes see the whole file or none.
     return image
 
