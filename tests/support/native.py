@@ -16,3 +16,8 @@ def build(tmp_path, sources, *flags):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return program
+
+
+def build_library(tmp_path, sources, *flags):
+    """As `build`, for a shared library."""
+    return build(tmp_path, sources, "-shared", "-fPIC", *flags)
