@@ -4,6 +4,8 @@
 #if defined(__CUDACC__)
 #define W2V2_INLINE __device__ __forceinline__
 #define W2V2_UNROLL _Pragma("unroll")
+// For loops that mostly go round once, where choosing among unrolled copies takes longer than the body.
+#define W2V2_NO_UNROLL _Pragma("unroll 1")
 #else
 #include <cstring>
 #if defined(_MSC_VER)
@@ -13,6 +15,7 @@
 #define W2V2_INLINE inline __attribute__((always_inline))
 #endif
 #define W2V2_UNROLL
+#define W2V2_NO_UNROLL
 #endif
 
 namespace w2v2 {

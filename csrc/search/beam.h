@@ -118,8 +118,8 @@ class Beam {
     team_.sync();
   }
 
-  // Hypotheses that end in the same token have different texts. These stay different, unless a space levels "a" and "a
-  // ".
+  // Hypotheses that end in the same token have different texts. These stay different, unless a space comes, which
+  // levels "a" and "a ".
   W2V2_INLINE bool may_merge(Piece piece) const {
     return size_ > 1 && (shared_token_ == kMixed || piece.opens_with_space());
   }

@@ -90,6 +90,7 @@ struct Scorer {
   W2V2_INLINE static u64 text_after(const Hypothesis& hypothesis, Piece piece) {
     u64 text = hypothesis.text;
     bool in_word = hypothesis.letters > 0;
+    W2V2_NO_UNROLL
     for (const u8* byte = piece.first; byte != piece.end; in_word = *byte++ != ' ') {
       if (in_word || *byte != ' ') text = hash_step(text, *byte);
     }
