@@ -83,7 +83,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     lm.add_argument("--no-lm", dest="lm", action="store_false", help="ignore the checkpoint's language model")
     transcribe.add_argument(
-        "--beam", type=int, metavar="WIDTH", help="(default: 100 with a language model or hotwords, else greedy)"
+        "--beam",
+        type=int,
+        metavar="WIDTH",
+        help="search with this many beams (default: 100 with a language model or hotwords, else greedy decoding)",
     )
     transcribe.add_argument("--hotword", action="append", metavar="TEXT", help="words to favour; may be repeated")
     transcribe.set_defaults(run=_transcribe, lm=True)

@@ -55,10 +55,9 @@ class BeamSearch:
         **options: Any,
     ) -> Found:
         settings = to_native(self._lm.weights if self._lm else {}, options)
-        phrases = as_phrases(hotwords)
-        boosted = self._hotwords(phrases) if phrases else None
-        if threads is not None and threads < 1:
-            raise ValueError(f"threads must be positive, not {threads}")
+        boosted = self._hotwords(words) if (words := joined(hotwords)) else None
+        if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
+            raise ValueError(f"threads must be a positive integer, not {threads!r}")
         if backend not in (None, "cpu", "cuda"):
             raise ValueError(f'backend must be "cpu" or "cuda", not {backend!r}')
         # The CUDA back end has not been measured faster at any size, so it runs only when it is named.
@@ -85,6 +84,11 @@ class BeamSearch:
         return Found(offsets, scores, Runs(run_offsets, tokens, starts, ends, confidences.view(np.float32)))
 
 
-def as_phrases(hotwords: Iterable[str] | None) -> tuple[str, ...]:
-    """A lone string is one phrase, and not a list of letters."""
-    return () if hotwords is None else (hotwords,) if isinstance(hotwords, str) else tuple(hotwords)
+def joined(hotwords: Iterable[str] | None) -> str:
+    """Each word of a phrase counts by itself, so one string says it all."""
+    if hotwords is None or isinstance(hotwords, str):
+        return hotwords or ""
+    try:
+        return " ".join(hotwords)
+    except TypeError as error:
+        raise TypeError(f"hotwords must be strings: {error}") from None

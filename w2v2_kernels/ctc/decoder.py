@@ -56,11 +56,9 @@ class CTCDecoder:
     ) -> None:
         self.vocabulary = Vocabulary(labels, blank, word_delimiter, spare, tidy)
         self.frame_seconds = frame_seconds
-        if lm is not None:
-            self._lm = LanguageModel.of(lm)
+        self._lm = LanguageModel.of(lm)
+        if self._lm:
             self._search = BeamSearch(self.vocabulary, self._lm)  # Now, so that a model that does not fit is refused.
-
-    _lm: LanguageModel | None = None
 
     @classmethod
     def from_tokenizer(
@@ -92,7 +90,7 @@ class CTCDecoder:
             arguments = describe(load_tokenizer(name_or_folder, **hub))
         else:
             arguments = {"labels": labels, "blank": labels.index(""), "word_delimiter": " "}
-        chosen = LanguageModel.find(name_or_folder, **hub) if lm is True else lm or None
+        chosen = LanguageModel.find(name_or_folder, **hub) if lm is True else LanguageModel.of(lm, **hub)
         return cls(**arguments, lm=chosen, frame_seconds=frame_seconds)
 
     @property
@@ -182,9 +180,30 @@ class CTCDecoder:
         fields = self.batch_decode([logits], None, None, *arguments, **options)
         return drop_in.Decoded({name: items[0] for name, items in fields.items()})
 
-    def decode_beams(self, logits: Logits, beam_width: int | None = None, **options: Any) -> drop_in.Beams:
+    def decode_beams(
+        self,
+        logits: Logits,
+        beam_width: int | None = None,
+        beam_prune_logp: float | None = None,
+        token_min_logp: float | None = None,
+        prune_history: bool | None = None,
+        hotwords: Iterable[str] | None = None,
+        hotword_weight: float | None = None,
+        **options: Any,
+    ) -> drop_in.Beams:
         """pyctcdecode's method, which the speech pipeline calls: all the beams of one clip's `[frames, tokens]`."""
-        return drop_in.Beams(self._as_pyctcdecode([logits], beam_width, None, **options), self.vocabulary)
+        found = self._as_pyctcdecode(
+            [logits],
+            beam_width,
+            None,
+            beam_prune_logp=beam_prune_logp,
+            token_min_logp=token_min_logp,
+            prune_history=prune_history,
+            hotwords=hotwords,
+            hotword_weight=hotword_weight,
+            **options,
+        )
+        return drop_in.Beams(found, self.vocabulary)
 
     def _as_pyctcdecode(
         self, logits: Logits | Sequence[Logits], beam_width: int | None, n_best: int | None, **options: Any

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,6 @@ from .options import Weights, to_native
 from .pretrained import Name
 
 MARKS = ("<unk>", "<s>", "</s>")
-_SUFFIXES = (".arpa", ".bin", ".binary", ".gz", ".klm")
 _ATTRIBUTES = {
     "alpha": "alpha",
     "beta": "beta",
@@ -48,32 +48,47 @@ class LanguageModel:
     @classmethod
     def from_pretrained(cls, name_or_folder: Name, **hub: Any) -> Self:
         """The model in a Hub repository or folder that is laid out for `Wav2Vec2ProcessorWithLM`."""
-        if (model := cls.find(name_or_folder, **hub)) is None:
-            raise ValueError(f"{name_or_folder} has no language model: there is no {pretrained.LM_FOLDER} folder")
-        return model
+        if (file := pretrained.lm_file(name_or_folder, **hub)) is None:
+            raise ValueError(f"{name_or_folder} has no language model in {pretrained.LM_FOLDER}/, or it is not at hand")
+        return cls._with_its_settings(file)
 
     @classmethod
     def find(cls, name_or_folder: Name, **hub: Any) -> Self | None:
         """As `from_pretrained`, for a checkpoint that may have none."""
-        if (folder := pretrained.lm_folder(name_or_folder, **hub)) is None:
-            return None
-        files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
-        if len(files) != 1:
-            raise ValueError(f"{folder} must hold one ARPA file or KenLM binary, not {[path.name for path in files]}")
-        attributes, unigrams = folder / "attrs.json", folder / "unigrams.txt"
-        weights = _read_weights(attributes) if attributes.exists() else {}
-        return cls(files[0], unigrams if unigrams.exists() else None, **weights)
+        try:
+            if file := pretrained.lm_file(name_or_folder, **hub):
+                return cls._with_its_settings(file)
+        except ValueError as error:
+            raise ValueError(f"{error} (to do without this language model, pass lm=False or --no-lm)") from None
+        # Offline, a file that is not in the cache looks like one that does not exist.
+        if pretrained.claims_lm(name_or_folder, **hub):
+            message = f"{name_or_folder} was saved with a language model, but it cannot be found or fetched"
+            warnings.warn(message, stacklevel=2)
+        return None
 
     @classmethod
-    def of(cls, source: "LanguageModel | Name") -> "LanguageModel":
-        """What an `lm` argument means. A missing file is not looked for on the Hub."""
+    def of(cls, source: "LanguageModel | Name | bool | None", **hub: Any) -> "LanguageModel | None":
+        """What an `lm` argument means. A missing file is not looked for on the Hub.
+
+        Args:
+            hub: Those of the checkpoint, whose `revision` says nothing about another repository.
+        """
+        if source is None or source is False:
+            return None
         if isinstance(source, LanguageModel):
             return source
+        if source is True or source == "":
+            raise ValueError(f"lm must be a LanguageModel, a file, a folder or a Hub repository, not {source!r}")
         path = Path(source)
         is_hub_name = isinstance(source, str) and source.count("/") == 1 and not path.parent.exists()
-        if path.is_dir() or (is_hub_name and path.suffix.lower() not in _SUFFIXES):
-            return cls.from_pretrained(source)
+        if path.is_dir() or (is_hub_name and path.suffix.lower() not in pretrained.LM_SUFFIXES):
+            return cls.from_pretrained(source, **hub | {"revision": None})
         return cls(source)
+
+    @classmethod
+    def _with_its_settings(cls, file: Path) -> Self:
+        weights, unigrams = file.with_name(pretrained.WEIGHTS), file.with_name(pretrained.UNIGRAMS)
+        return cls(file, unigrams if unigrams.exists() else None, **_read_weights(weights) if weights.exists() else {})
 
     @property
     def order(self) -> int:
@@ -92,18 +107,26 @@ class LanguageModel:
         return {word: index for index, word in reversed(list(enumerate(self.words)))}
 
     def _list(self, unigrams: Iterable[str] | Name | None) -> np.ndarray | None:
+        words = self.words
         if unigrams is None:
-            listed = self.ngrams.has_backoff.astype(bool)
-            return listed if listed.any() else None
-        lines = (
-            pretrained.read_text(Path(unigrams)).split("\n") if isinstance(unigrams, str | os.PathLike) else unigrams
-        )
-        if not (wanted := {line.strip().lower() for line in lines} - {""}):
+            listed = self.ngrams.has_backoff.astype(bool)  # Empty for a binary.
+            return listed if any(words[index] not in MARKS for index in listed.nonzero()[0]) else None
+        if isinstance(unigrams, str | os.PathLike):
+            unigrams = pretrained.read_text(Path(unigrams)).split("\n")
+        if not (wanted := {line.strip() for line in unigrams} - {"", *MARKS}):
             return None
-        listed = np.array([word.lower() in wanted and word not in MARKS for word in self.words])
+        # A unigram that the model does not have as it stands matches in any case.
+        folded = {word.casefold() for word in wanted.difference(words)}
+        listed = np.array([word in wanted or word.casefold() in folded for word in words])
         if not listed.any():
             raise ValueError(f"none of the unigrams, such as {min(wanted)!r}, is a word of {self.path}")
         return listed
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The n-grams never change and may be gigabytes, so copies share them."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), weights=self.weights.copy())
+        return copy
 
     def __getstate__(self) -> tuple[Path, np.ndarray | None, Weights, list[int]]:
         """The n-grams are read again from their file."""
@@ -122,10 +145,12 @@ class LanguageModel:
 def _read_weights(path: Path) -> Any:
     text = pretrained.read_text(path)
     try:
-        weights = {_ATTRIBUTES[name]: value for name, value in json.loads(text).items()}
+        if not isinstance(saved := json.loads(text), dict):
+            raise ValueError("must be a JSON object")
+        weights = {_ATTRIBUTES[name]: value for name, value in saved.items()}
         to_native(weights)
     except KeyError as error:
         raise ValueError(f"{path}: {error} is none of {', '.join(_ATTRIBUTES)}") from None
-    except (AttributeError, TypeError, ValueError) as error:
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     return weights

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
+import numpy as np
+
 from . import _native
 
 
@@ -30,12 +32,12 @@ def to_native(*layers: Mapping[str, Any]) -> _native.Options:
     options = _native.Options()
     for layer in layers:
         for name, value in layer.items():
-            if not hasattr(options, name):
+            if not isinstance(getattr(options, name, None), int | float):
                 raise TypeError(f"beam search has no option {name!r}")
             try:
                 if value is not None:
-                    setattr(options, name, value)
+                    setattr(options, name, value.item() if isinstance(value, np.generic) else value)
             except TypeError:
-                raise TypeError(f"{name} cannot be {value!r}") from None
+                raise ValueError(f"{name} cannot be {value!r}") from None
     options.check()
     return options

@@ -2,32 +2,30 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 Name = str | os.PathLike[str]
 LM_FOLDER = "language_model"
-_ATTRIBUTES = "attrs.json"
+LM_SUFFIXES = (".arpa", ".bin", ".binary", ".gz", ".klm")
+WEIGHTS, UNIGRAMS = "attrs.json", "unigrams.txt"
 _SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _ALPHABET = "alphabet.json"
 
 
-def lm_folder(name: Name, **hub: Any) -> Path | None:
-    """`name` may also be that folder itself."""
-    if Path(name).is_dir():
-        if Path(name, LM_FOLDER).is_dir():
-            return Path(name, LM_FOLDER)
-        return Path(name) if Path(name, _ATTRIBUTES).is_file() else None
-    if _fetch(name, f"{LM_FOLDER}/{_ATTRIBUTES}", **hub) is None:
-        # Offline, a file that is not in the cache looks like one that does not exist.
-        settings = (_fetch(name, file, **hub | {"local_files_only": True}) for file in _SETTINGS)
-        if any(path and "Wav2Vec2ProcessorWithLM" in read_text(path) for path in settings):
-            warnings.warn(f"{name} was saved with a language model, but it cannot be found or fetched", stacklevel=2)
-        return None
-    from huggingface_hub import snapshot_download
+def lm_file(name: Name, **hub: Any) -> Path | None:
+    """The n-grams of a checkpoint, with their weights and unigrams beside them. `name` may also be their folder."""
+    folder = _lm_folder(name, **hub)
+    files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in LM_SUFFIXES) if folder else []
+    if len(files) > 1:
+        raise ValueError(f"{folder} must hold one ARPA file or KenLM binary, not {[path.name for path in files]}")
+    return files[0] if files else None
 
-    return Path(snapshot_download(os.fspath(name), allow_patterns=f"{LM_FOLDER}/*", **hub), LM_FOLDER)
+
+def claims_lm(name: Name, **hub: Any) -> bool:
+    """Whether the settings at hand say that the checkpoint has a language model."""
+    settings = (_fetch(name, file, **hub | {"local_files_only": True}) for file in _SETTINGS)
+    return any(path and b"Wav2Vec2ProcessorWithLM" in path.read_bytes() for path in settings)
 
 
 def alphabet(name: Name, **hub: Any) -> list[str] | None:
@@ -39,8 +37,8 @@ def alphabet(name: Name, **hub: Any) -> list[str] | None:
         labels = json.loads(text)["labels"]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f'{path} is not a JSON object with "labels": {error}') from None
-    if not isinstance(labels, list) or "" not in labels:
-        raise ValueError(f'{path}: "labels" must be a list in which the blank is ""')
+    if not isinstance(labels, list) or "" not in labels or not all(isinstance(label, str) for label in labels):
+        raise ValueError(f'{path}: "labels" must be a list of strings in which the blank is ""')
     return labels
 
 
@@ -49,6 +47,18 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: byte {error.start}: the file must be saved as UTF-8") from None
+
+
+def _lm_folder(name: Name, **hub: Any) -> Path | None:
+    if (path := Path(name)).is_dir():
+        if (path / LM_FOLDER).is_dir():
+            return path / LM_FOLDER
+        return path if path.name == LM_FOLDER or (path / WEIGHTS).is_file() else None
+    if _fetch(name, f"{LM_FOLDER}/{WEIGHTS}", **hub) is None:
+        return None
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(os.fspath(name), allow_patterns=f"{LM_FOLDER}/*", **hub), LM_FOLDER)
 
 
 def _fetch(name: Name, file: str, **hub: Any) -> Path | None:

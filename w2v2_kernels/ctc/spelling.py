@@ -1,5 +1,6 @@
 """Writing the words of a language model, and hotwords, in the letters that the tokens have."""
 
+import re
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,6 +10,10 @@ import numpy as np
 from . import _native
 from .language_model import MARKS, LanguageModel
 from .vocabulary import Vocabulary
+
+# Where a letter's other case depends on its place in the word, or on the language.
+_FINAL_SIGMA = re.compile(r"(?<=\w)Σ\b")
+_TURKISH_CASES = dict(zip("iıİI", "İIiı", strict=True))  # noqa: RUF001
 
 
 class Speller:
@@ -37,27 +42,36 @@ class Speller:
             lexicon.add(_lines(form), ids, listed)
         return lexicon
 
-    def hotwords(self, phrases: Iterable[str]) -> _native.Hotwords:
-        """Each word of a phrase counts by itself. Those that cannot be spelled are left out, with a warning."""
-        asked = " ".join(phrases).split()
-        words = dict(zip(asked, self._respell(asked), strict=False))
+    def hotwords(self, text: str) -> _native.Hotwords:
+        """Words that cannot be spelled are left out, with a warning."""
+        asked = text.split()
+        words = dict(zip(asked, self._respell(asked), strict=True))
         if missing := [word for word, spelling in words.items() if not self._can_spell(spelling)]:
             warnings.warn(f"the vocabulary cannot spell these hotwords, so they are ignored: {missing}", stacklevel=2)
         return _native.Hotwords([words[word] for word in words.keys() - set(missing)])
 
     def _respell(self, words: list[str]) -> list[str]:
         text = "\n".join(words)
-        others = {letter: letter.swapcase() for letter in set(text) - self._letters}
+        if "ς" in self._letters and "Σ" not in self._letters:
+            text = _FINAL_SIGMA.sub("ς", text)
+        dotted = _TURKISH_CASES if self._is_turkish(text) else {}
+        others = {letter: dotted.get(letter) or letter.swapcase() for letter in set(text) - self._letters}
         table = {ord(letter): other for letter, other in others.items() if self._letters.issuperset(other)}
-        return text.translate(table).split("\n") if table else words
+        return text.translate(table).split("\n") if words else []
+
+    def _is_turkish(self, text: str) -> bool:
+        """By share, because the tokens and words of other languages often have a stray Turkish letter."""
+        counts = {letter: text.count(letter) for letter in _TURKISH_CASES}
+        own = {letter for letter in counts if not letter.isascii()}
+        return bool(own & self._letters) and 10 * sum(map(counts.__getitem__, own)) > sum(counts.values())
 
     def _other_cases(self, words: list[str]) -> list[list[str]]:
         """Where the tokens have both cases and the model has one, its words stand for their other usual forms."""
         text = "".join(words)
-        if any(letter.isupper() and letter.lower() in self._letters for letter in self._letters):
-            cases = (str.upper,) if text.islower() else (str.lower,) if text.isupper() else ()
-            return [self._respell(list(map(case, words))) for case in cases and (*cases, str.capitalize)]
-        return []
+        both_cases = any(letter.isupper() and letter.lower() in self._letters for letter in self._letters)
+        if not (both_cases and (text.islower() or text.isupper())):
+            return []
+        return [self._respell(list(map(case, words))) for case in (str.swapcase, str.capitalize)]
 
     def _check_fit(self, lm: LanguageModel, forms: list[list[str]], probabilities: np.ndarray) -> None:
         spelled = np.any([list(map(self._letters.issuperset, form)) for form in forms], axis=0)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import Wav2Vec2ForCTC
 
 from ..ctc import CTCDecoder, LanguageModel, Transcript
-from ..ctc.beam import as_phrases
+from ..ctc.beam import joined
 from ..ctc.pretrained import Name
 from ..integrations.packed_ctc import input_device, packed_logits
 from ..integrations.stages import conv_geometry, samples_per_output
@@ -62,7 +62,7 @@ class Transcriber:
         self._hop = math.prod(conv_geometry(model.wav2vec2)[1])
         frame_seconds = samples_per_output(model.wav2vec2) / self.sampling_rate
         self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, lm, frame_seconds=frame_seconds)
-        self.beam_width, self.hotwords = beam_width, as_phrases(hotwords)
+        self.beam_width, self.hotwords = beam_width, joined(hotwords)
         # Whatever is wrong with the vocabulary or the options shows now, before any audio is read.
         self._decode(torch.empty(0, 0, model.config.vocab_size, device="cpu"))
 
@@ -95,9 +95,8 @@ class Transcriber:
         if target_lang:
             model.load_adapter(target_lang, **hub)
         processor = checkpoints.load_processor(name_or_folder, target_lang, **hub)
-        if lm is True:
-            lm = checkpoints.load_own_lm(name_or_folder, target_lang, **hub)
-        return cls(model, processor, batch_frames=batch_frames, lm=lm or None, beam_width=beam_width, hotwords=hotwords)
+        lm = checkpoints.load_own_lm(name_or_folder, target_lang, **hub) if lm is True else LanguageModel.of(lm, **hub)
+        return cls(model, processor, batch_frames=batch_frames, lm=lm, beam_width=beam_width, hotwords=hotwords)
 
     @overload
     def __call__(self, audio: Source) -> Transcript: ...  # type: ignore[overload-overlap]
