@@ -8,10 +8,13 @@ import pytest
 import torch
 from transformers import Wav2Vec2ForCTC, Wav2Vec2ForPreTraining, Wav2Vec2Model
 
+import w2v2_kernels as wk
 from w2v2_kernels import check, cli, ops
+from w2v2_kernels.transcribe import sources, transcriber
 
-from .support.checkpoints import save, talkative_model
+from .support.checkpoints import LABELS, save, talkative_model
 from .support.models import stock_model
+from .support.spoken import add_lm, frames, write_lm
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +66,59 @@ def test_mistakes_get_a_message_and_no_traceback(tmp_path, capsys, command):
         out, err = capsys.readouterr()
         assert (out, err[:14]) == ("", "w2v2-kernels: ")
         assert named in err
+
+
+@pytest.fixture
+def _mumbling(tmp_path, monkeypatch):
+    """Every file gives the same unsure logits. The working folder has a checkpoint, and another language model."""
+    save(tmp_path / "tiny", talkative_model())
+    add_lm(tmp_path / "tiny", LABELS, ["A", "BAD", "CAJ"])
+    write_lm(tmp_path / "other.arpa", ["a", "dab"])
+    first, last, faint = {"C": 0.4, "D": 0.35, "B": 0.25}, {"D": 0.5, "B": 0.3, "E": 0.2}, {"<pad>": 0.55, "H": 0.45}
+    (logits,) = frames(LABELS, first, "A", last, "|", faint, faint)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "read_file", lambda *_: torch.randn(2000))
+    monkeypatch.setattr(transcriber, "packed_logits", lambda *_: (logits, wk.Layout([len(logits)], "cpu")))
+
+
+@pytest.mark.usefixtures("_mumbling")
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ("", "BAD"),
+        ("--no-lm", "CAD"),
+        ("--lm other.arpa", "DAB"),
+        ("--beam 1", "CAD"),
+        ("--no-lm --beam 50", "CAD H"),
+        ("--no-lm --hotword bae", "BAE H"),
+        ("--no-lm --hotword dab --hotword jig", "DAB H"),
+    ],
+)
+def test_decoding_flags(capsys, flags, text):
+    assert cli.main(["transcribe", "a.wav", "--model", "tiny", *flags.split()]) == 0
+    assert capsys.readouterr().out == f"{text}\n"
+
+
+@pytest.mark.usefixtures("_mumbling")
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--lm", "absent.arpa"], 1, "No such file.*absent.arpa"),
+        (["--lm", "tiny/config.json"], 1, "config.json: line 1"),
+        (["--lm", "."], 1, "has no language model"),
+        (["--lm", ""], 1, "lm must be"),
+        (["--beam", "0"], 1, "beam_width must be from 1 to 4096"),
+        (["--beam", "9" * 20], 1, "beam_width cannot be"),
+        (["--hotword", "bad R2D2"], 0, r"warning: .*cannot spell.*\['R2D2'\]"),
+    ],
+)
+def test_a_bad_decoding_flag_gets_one_line(capsys, flags, status, message):
+    capsys.readouterr()
+    assert cli.main(["transcribe", "a.wav", "--model", "tiny", *flags]) == status
+    assert re.fullmatch(f"w2v2-kernels: .*{message}.*\n", capsys.readouterr().err)
+
+
+def test_a_language_model_and_none_contradict(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["transcribe", "a.wav", "--lm", "other.arpa", "--no-lm"])
+    assert "not allowed with" in capsys.readouterr().err

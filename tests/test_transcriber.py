@@ -1,7 +1,6 @@
 """`Transcriber` on arrays, and loading checkpoints. Files, which need PyAV, are in `test_transcriber_files.py`."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
@@ -14,6 +13,9 @@ from w2v2_kernels.transcribe import AudioError, batching
 
 from .support.checkpoints import LABELS, numbered, save, stock_text, talkative_model
 from .support.models import KINDS, assert_parity, device_map, noise, stock_model
+from .support.spoken import add_lm, write_lm
+
+WORDS = ["A", "BAD", "CAB", "FED", "HI", "JIG"]
 
 
 @pytest.fixture
@@ -141,16 +143,73 @@ def test_defaults(tmp_path):
     assert wk.Transcriber.from_pretrained(str(tmp_path), "cpu", "bfloat16").model.dtype == torch.bfloat16
 
 
-def test_a_checkpoint_with_a_language_model_decodes_greedily(native, tmp_path):
+def alone(transcriber, clip):
+    """The logits of stock transformers."""
+    values = Wav2Vec2FeatureExtractor()(clip.numpy(), sampling_rate=16_000, return_tensors="pt").input_values
+    with torch.no_grad():
+        return transcriber.model(values.to(transcriber.model.device)).logits
+
+
+def test_a_checkpoint_with_a_language_model_uses_it_unless_told_not_to(native, tmp_path):
     model = talkative_model()
     processor = save(tmp_path, model)
-    (tmp_path / "processor_config.json").unlink()
-    settings = processor.feature_extractor.to_dict() | {"processor_class": "Wav2Vec2ProcessorWithLM"}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
-    (tmp_path / "alphabet.json").write_text(json.dumps({"labels": LABELS, "is_bpe": False}))
-    (tmp_path / "language_model").mkdir()
-    (clip,) = noise(5000)
-    assert load(tmp_path, native)(clip).text == stock_text(model, processor, clip)
+    add_lm(tmp_path, LABELS, WORDS, beta=4.0)
+    clips, transcriber = noise(5000, 100, 9000), load(tmp_path, native)
+    decoder = wk.CTCDecoder(LABELS, 3, lm=tmp_path / "language_model" / "2gram.arpa")
+    first, last = (decoder.beam(alone(transcriber, clip), beta=4)[0] for clip in clips[::2])
+    found = transcriber(clips)
+    assert texts(found) == [first.text, "", last.text]
+    assert found[2].score == pytest.approx(last.score, abs=1e-3)
+    for none in (False, None):
+        assert load(tmp_path, native, lm=none)(clips[2]).text == stock_text(model, processor, clips[2]) != last.text
+
+
+@pytest.mark.parametrize("options", [{"beam_width": 3}, {"hotwords": ["bad", "AH"]}, {"hotwords": "AH"}], ids=str)
+def test_a_beam_or_hotwords_turn_the_search_on(native, tmp_path, options):
+    save(tmp_path, talkative_model())
+    transcriber, (clip,) = load(tmp_path, native, **options), noise(9000)
+    (expected,) = transcriber.decoder.beam(alone(transcriber, clip), **options)
+    found = transcriber(clip)
+    assert (found.text, found.score) == (expected.text, pytest.approx(expected.score, abs=1e-3))
+
+
+def test_history_is_pruned_only_late_in_a_clip(native, tmp_path, monkeypatch):
+    save(tmp_path, talkative_model())
+    transcriber, (clip,) = load(tmp_path, native, beam_width=50), noise(32_000)
+    logits, scores = alone(transcriber, clip), []
+    for start in (1000, 20):
+        monkeypatch.setattr("w2v2_kernels.transcribe.transcriber.FULL_HISTORY_FRAMES", start)
+        scores.append(transcriber(clip).score)
+    whole, late = (
+        transcriber.decoder.beam(logits, None, 50, prune_history=on, prune_history_from=20) for on in (False, True)
+    )
+    assert scores == pytest.approx([whole[0].score, late[0].score], abs=1e-3)
+    assert abs(scores[0] - scores[1]) > 0.01
+
+
+def test_another_language_model_replaces_the_checkpoints(native, tmp_path):
+    save(tmp_path, talkative_model())
+    (add_lm(tmp_path, LABELS, WORDS) / "2gram.arpa").write_text("damaged")
+    with pytest.raises(ValueError, match=r"2gram\.arpa: line 1.*lm=False"):
+        load(tmp_path, native)
+    other = write_lm(tmp_path / "other.arpa", ["HI"])
+    for lm in (other, str(other), wk.LanguageModel(other)):
+        assert load(tmp_path, native, lm=lm).decoder.lm.path == other
+
+
+def test_the_search_spares_the_other_clips_of_a_bad_one(native, tmp_path):
+    model = talkative_model()
+    transcriber = wk.Transcriber(model.to(native.device), save(tmp_path, model), hotwords=iter(["AH"]))
+    (clip,) = noise(4000)
+    error, after = transcriber.each([clip * torch.nan, clip])
+    assert (str(error), after.text) == ("clip 0: the audio holds NaN or infinity", transcriber(clip).text)
+
+
+@pytest.mark.parametrize(("options", "cause"), [({"beam_width": 0}, "beam_width"), ({"lm": ""}, "lm must be")])
+def test_bad_search_options_are_refused_before_any_audio(native, tmp_path, options, cause):
+    save(tmp_path, talkative_model())
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path, native, **options)
 
 
 def test_an_mms_language(native, tmp_path):
@@ -159,11 +218,14 @@ def test_an_mms_language(native, tmp_path):
     processor = save(tmp_path, model, vocabulary=languages, target_lang="eng")
     greek = talkative_model("layer", adapter_attn_dim=8, vocab_size=6)
     save_file(greek._get_adapters(), tmp_path / "adapter.ell.safetensors")
+    save_file(model._get_adapters(), tmp_path / "adapter.eng.safetensors")
     model.config.name_or_path = str(tmp_path)
     model.load_adapter("ell")
     processor.tokenizer.set_target_lang("ell")
     (clip,) = noise(5000)
+    add_lm(tmp_path, LABELS, WORDS)  # It is for the language that the checkpoint was saved in.
     assert load(tmp_path, native, target_lang="ell")(clip).text == stock_text(model, processor, clip)
+    assert load(tmp_path, native, target_lang="eng").decoder.lm.order == 2
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import functools
 import numpy as np
 import torch
 
+import w2v2_kernels as wk
+
 
 def truths(data):
     """What is said in each file."""
@@ -36,7 +38,7 @@ def logits(data):
     from bench.workloads import CHECKPOINT
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = Wav2Vec2ForCTC.from_pretrained(CHECKPOINT, use_kernels=False).to(device)
+    model = wk.apply(Wav2Vec2ForCTC.from_pretrained(CHECKPOINT, use_kernels=False).to(device))
     labels = AutoTokenizer.from_pretrained(CHECKPOINT).convert_ids_to_tokens(list(range(model.config.vocab_size)))
     with torch.no_grad():
         found = {name: model(clip[None].to(device)).logits[0].cpu().numpy() for name, clip in clips(data).items()}
