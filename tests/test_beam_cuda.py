@@ -27,7 +27,8 @@ EMULATOR = "tests/native/emulator.cpp"
 UNFUSED = "-ffp-contract=off"
 SANITIZERS = {
     "thread": ["-fsanitize=thread"],
-    "address": ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"],
+    # Optimising all these checks takes longer than it saves.
+    "address": ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"],
 }
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
