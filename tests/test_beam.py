@@ -147,8 +147,8 @@ def test_views_are_as_dense_copies_and_stay_unchanged(fused, view):
 def test_probabilities_and_their_logs_serve_as_logits(fused):
     logits = babble(1, 40)
     expected = ranking(fused.beam(logits, n_best=5)[0])
-    padded = torch.cat([logits.softmax(2), torch.full((1, 3, 32), -100.0)], 1)
-    for form in (logits.softmax(2), logits.double().softmax(2), padded, logits.log_softmax(2), logits + 50):
+    padded = [torch.cat([logits.softmax(2), torch.full((1, 3, 32), fill)], 1) for fill in (-100.0, 0.0)]
+    for form in (logits.softmax(2), logits.double().softmax(2), *padded, logits.log_softmax(2), logits + 50):
         assert_same_ranking(ranking(fused.beam(form, n_best=5)[0]), expected)
 
 

@@ -72,7 +72,8 @@ W2V2_INLINE bool holds_probabilities(Team team, const ClipLogits& logits) {
       float sum = 0;
       int token = 0;
       while (token < logits.tokens && row.stored(token) >= 0) sum += row.stored(token++);
-      fits = (token == logits.tokens && sum > 0.99f && sum < 1.01f) || row.stored(0) == kPadding;
+      const bool sums_to_one = sum > 0.99f && sum < 1.01f, zero_padding = sum == 0 && frame > 0;
+      fits = (token == logits.tokens && (sums_to_one || zero_padding)) || row.stored(0) == kPadding;
     }
     if (team.any(!fits)) return false;
   }
@@ -128,8 +129,9 @@ W2V2_INLINE void read_frames(Team team, ClipLogits& logits, u32 blank, float tok
                                                 : summarize(team, row, tokens, token_min_logp);
     if (team.lane() != 0) continue;
     if (frame.candidates == 0) team.lower(&extent->first_broken, index);
-    if (frame.best != kPadding) end = index + 1;
-    frames[index] = frame.best == kPadding ? Frame{kPadding, 0, blank, 1} : frame;
+    const bool padding = frame.best == kPadding || (row.probabilities && frame.best <= logarithm(kLeastProbability));
+    if (!padding) end = index + 1;
+    frames[index] = padding ? Frame{kPadding, 0, blank, 1} : frame;
   }
   team.raise(&extent->frames, end);
   team.sync();
