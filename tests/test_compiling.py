@@ -13,7 +13,7 @@ import w2v2_kernels
 from bench.workloads import MODELS
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-PRODUCTS = {"_product", "_convolve", "_attention"}
+PRODUCTS = {"_product", "_convolve", "_attention", "_attention_d_query", "_attention_d_key_value", "_correlate"}
 SOURCES = "".join(path.read_text() for path in Path(w2v2_kernels.__file__).parent.rglob("*.py"))
 
 
@@ -26,9 +26,14 @@ def check(capability, dtype, models):
     assert {build["kernel"] for build in builds} == set(re.findall(r"^@Kernel\ndef (\w+)", SOURCES, re.MULTILINE))
     assert not [build for build in builds if build["shared"] > SHARED_BYTES[capability]]
     assert not [build for build in builds if build["spills_in_loops"]]
-    tensor_cores = ["HGMMA" if capability == 90 else "HMMA"]
     products = [build for build in builds if build["kernel"] in PRODUCTS]
-    assert not [build for build in products if build["matrix"] != tensor_cores or not build["wide_loads"]]
+    assert not [build for build in products if build["matrix"] != [matrix_unit(capability, build)]]
+    assert not [build for build in products if not build["wide_loads"]]
+
+
+def matrix_unit(capability, build):
+    """Hopper's own instruction takes 64 rows, and attention's backward pass holds fewer of wide float32 heads."""
+    return "HGMMA" if capability == 90 and build["settings"].get("HELD", 64) >= 64 else "HMMA"
 
 
 def test_base_for_hopper():
