@@ -18,7 +18,7 @@ test: lint
 
 # The tests on real speech read the folder that W2V2_KERNELS_DATA names, and are skipped without it.
 test-slow: .venv/installed-peers
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

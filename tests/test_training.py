@@ -8,10 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.models.wav2vec2.modeling_wav2vec2 import _sample_negative_indices
 
 import w2v2_kernels as wk
 from w2v2_kernels import ops
+from w2v2_kernels.nn.recomputing import recomputed
 
 from .support import routes
 from .support.gradients import mask
@@ -19,7 +21,12 @@ from .support.models import KINDS, backends, noise, stock_model, swapped
 from .support.training import DROPOUTS, STEADY, alone, assert_trains_as_stock, ctc_batch, gradients
 
 kinds = pytest.mark.parametrize("kind", KINDS)
-checkpointing = pytest.mark.parametrize("reentrant", [False, True], ids=["checkpointing", "reentrant"])
+# With an option besides `use_reentrant` it is PyTorch's checkpointing that runs, and without one, ours.
+checkpointing = pytest.mark.parametrize(
+    "settings",
+    [{"use_reentrant": False}, *({"use_reentrant": kind, "preserve_rng_state": False} for kind in (False, True))],
+    ids=["ours", "non-reentrant", "reentrant"],
+)
 LENGTHS, FRAMES = (5200, 1500, 3300), (16, 4, 10)
 
 
@@ -40,28 +47,24 @@ def route(request, monkeypatch):
 
 
 def batches(route, lengths=LENGTHS, fill=torch.nan, **extras):
-    """Makes new audio on each call. `extras` are added to it, or if None, taken out."""
-
-    def make():
-        batch = ctc_batch(noise(*lengths), route.device, fill) | extras
-        return {name: value.to(route.device) for name, value in batch.items() if value is not None}
-
-    return make
+    """Each with new audio. `extras` are added to them, or if None, taken out."""
+    made = (ctc_batch(noise(*lengths), route.device, fill) | extras for _ in range(4 if route.interpreted else 12))
+    return [{name: value.to(route.device) for name, value in batch.items() if value is not None} for batch in made]
 
 
 def loss_of(model, batch):
     return model(**batch | {"input_values": batch["input_values"].to(next(model.parameters()).dtype)}).loss
 
 
-def assert_loss_as_alone(model, stock, make_batch, autocast=None, combine=torch.mean):
+def assert_loss_as_alone(model, stock, labelled, autocast=None, combine=torch.mean):
     def theirs(stock, batch):
         return combine(torch.stack([output.loss for output in alone(stock, batch)]))
 
-    assert_trains_as_stock(model, stock, loss_of, theirs, make_batch, autocast)
+    assert_trains_as_stock(model, stock, loss_of, theirs, labelled, autocast)
 
 
-def checkpointed(model, reentrant):
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+def checkpointed(model, settings):
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=settings)
     return model
 
 
@@ -88,8 +91,8 @@ def test_heads_with_a_label_per_clip(route, kind, head):
     sizes = {"num_labels": 3, "tdnn_dim": (8, 8), "tdnn_kernel": (2, 2), "tdnn_dilation": (1, 2)}
     cls = getattr(transformers, f"Wav2Vec2For{head}")
     stock = steady(kind, cls, use_weighted_layer_sum=True, xvector_output_dim=8, **sizes)
-    make_batch = batches(route, (5200, 2500, 3300), labels=torch.tensor([2, 0, 1]))
-    assert_loss_as_alone(swapped(stock, route), stock, make_batch)
+    labelled = batches(route, (5200, 2500, 3300), labels=torch.tensor([2, 0, 1]))
+    assert_loss_as_alone(swapped(stock, route), stock, labelled)
 
 
 @kinds
@@ -130,12 +133,12 @@ def test_the_loss_is_ours_on_every_route_of_the_head(native, monkeypatch, reduct
     if why == "hook":
         model.lm_head.register_forward_hook(lambda *_: None)
     monkeypatch.setattr(ops, "ctc_loss", lambda *a: calls.append(a) or fused(*a))
-    assert model(**batches(native)(), return_dict=False)[0].shape == () and len(calls) == 1
+    assert model(**batches(native)[0], return_dict=False)[0].shape == () and len(calls) == 1
     assert_loss_as_alone(model, stock, batches(native), combine=getattr(torch, reduction))
 
 
 def test_labels_padded_with_the_blank_or_past_the_vocabulary(native):
-    model, batch = swapped(steady(), native), batches(native)()
+    model, batch = swapped(steady(), native), batches(native)[0]
     labels = batch["labels"]
     assert model(**batch | {"labels": labels.where(labels >= 0, 3)}).loss.equal(model(**batch).loss)
     with pytest.raises(ValueError, match="12"):
@@ -181,17 +184,42 @@ RANDOM = dict.fromkeys(DROPOUTS, 0.2) | {"layerdrop": 0.3, "mask_time_prob": 0.3
 
 @kinds
 @checkpointing
-def test_checkpointing_replays_every_draw(route, kind, reentrant):
+def test_checkpointing_replays_every_draw(route, kind, settings):
     stock = steady(kind, num_hidden_layers=3, adapter_attn_dim=4, **RANDOM)
-    batch = batches(route)()
+    batch = batches(route)[0]
     kept = seeded_step(swapped(stock, route), batch)
-    replayed = seeded_step(checkpointed(swapped(stock, route), reentrant), batch)
+    replayed = seeded_step(checkpointed(swapped(stock, route), settings), batch)
     assert len(kept) > 20
     torch.testing.assert_close(replayed, kept)
 
 
+def test_checkpointing_replays_loras_own_dropout(native):
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False, lora_dropout=0.5)
+    stock, batch = peft.get_peft_model(steady(), settings).train(), batches(native)[0]
+    replayed = seeded_step(checkpointed(swapped(stock, native), {"use_reentrant": False}), batch)
+    torch.testing.assert_close(replayed, seeded_step(swapped(stock, native), batch))
+
+
+def test_our_checkpointing_runs_again_for_each_backward_pass_and_frees_its_input():
+    runs, weight = [], torch.randn(4, 4, requires_grad=True)
+
+    def function(x, nothing):
+        runs.append(nothing)
+        return (x @ weight).sin()
+
+    x = weight.exp()
+    with torch.autocast("cpu", torch.bfloat16):
+        found, expected = recomputed(function, x, None).sum(), (x @ weight).sin().sum()
+    (expected,) = torch.autograd.grad(expected, weight, retain_graph=True)
+    storage = StorageWeakRef(x.untyped_storage())
+    del x
+    for again in (True, False):
+        torch.testing.assert_close(torch.autograd.grad(found, weight, retain_graph=again)[0], expected)
+    assert runs == [None] * 3 and storage.expired()
+
+
 def test_draws_follow_the_seed(native):
-    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.2)), native), batches(native)()
+    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.2)), native), batches(native)[0]
     first, again, other = (seeded_step(model, batch, seed)["loss"] for seed in (1, 1, 2))
     assert first == again != other
 
@@ -229,7 +257,7 @@ def saved_bytes(model, batch, autocast=None):
 
 
 def test_a_layer_keeps_24_bytes_a_channel_and_frame_and_a_frozen_feature_encoder_nothing(triton_route):
-    batch = batches(triton_route)()
+    batch = batches(triton_route)[0]
     settings = dict.fromkeys(DROPOUTS, 0.1) | {"intermediate_size": 128}
 
     def saved(**sizes):
@@ -241,9 +269,9 @@ def test_a_layer_keeps_24_bytes_a_channel_and_frame_and_a_frozen_feature_encoder
 
 
 @checkpointing
-def test_checkpointing_keeps_only_each_layers_input(native, reentrant):
-    batch = batches(native)()
-    deep, shallow = (checkpointed(swapped(steady(num_hidden_layers=count), native), reentrant) for count in (3, 2))
+def test_checkpointing_keeps_only_each_layers_input(native, settings):
+    batch = batches(native)[0]
+    deep, shallow = (checkpointed(swapped(steady(num_hidden_layers=count), native), settings) for count in (3, 2))
     saved = []
 
     def note(tensor):
@@ -280,7 +308,7 @@ def test_lora(route, targets, checkpoint):
     stock = peft.get_peft_model(steady(), settings).train()
     model = swapped(stock, route)
     if checkpoint:
-        checkpointed(model, reentrant=False)
+        checkpointed(model, {"use_reentrant": False})
     assert_loss_as_alone(model, stock, batches(route))
     route.assert_ran("_attention", "_layer_norm_backward")
 
@@ -294,7 +322,7 @@ def test_mms_adapters(route):
 
 
 def test_an_overflow_reaches_the_scaler(route):
-    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.1)), route), batches(route)()
+    model, batch = swapped(steady(**dict.fromkeys(DROPOUTS, 0.1)), route), batches(route)[0]
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
     for scale, overflows in ((2.0**30, True), (4.0, False)):
         before, scaler = copy.deepcopy(model.state_dict()), torch.amp.GradScaler(route.device.type, init_scale=scale)

@@ -12,7 +12,6 @@ from .models import assert_stock, pad
 DROPOUTS = ["hidden_dropout", "activation_dropout", "attention_dropout", "feat_proj_dropout", "final_dropout"]
 STEADY = dict.fromkeys([*DROPOUTS, "layerdrop", "mask_time_prob"], 0.0)
 """A config with no randomness."""
-BATCHES = 4
 
 
 def ctc_batch(clips, device="cpu", fill=torch.nan, vocabulary=12, blank=3):
@@ -40,19 +39,16 @@ def gradients(model, loss_of, autocast=None):
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_trains_as_stock(model, stock, ours, theirs, make_batch, autocast=None):
+def assert_trains_as_stock(model, stock, ours, theirs, batches, autocast=None):
     """`ours(model, batch)` and `theirs(stock, batch)` are losses. Each parameter meets the tolerance rule by itself.
 
-    Errors are pooled over several batches. On one, they are so much a matter of luck that stock in a batch fails
+    Errors are pooled over the batches. On one, they are so much a matter of luck that stock in a batch fails
     against stock alone a third of the time.
     """
     assert_stock(stock)
     stock = copy.deepcopy(stock).to(next(model.parameters()).device)
     sides = (model, ours, autocast), (stock, theirs, autocast), (copy.deepcopy(stock).double(), theirs, None)
-    runs = []
-    for _ in range(BATCHES):
-        batch = make_batch()
-        runs.append([gradients(side, partial(loss, batch=batch), dtype) for side, loss, dtype in sides])
+    runs = [[gradients(side, partial(loss, batch=batch), to) for side, loss, to in sides] for batch in batches]
     found, same, exact = runs[0]
     assert found.keys() == exact.keys() and len(found) > 1
     assert all(found[name].dtype == same[name].dtype for name in found)

@@ -1,8 +1,8 @@
 """A transformer layer on packed frames, pre-norm or post-norm."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import ops
 from ..ops.backend import autocast_dtype
@@ -41,11 +41,28 @@ class Dropouts(NamedTuple):
     output: ops.Dropout | None
 
     @classmethod
-    def of(cls, layer: Any, draws: ops.Draws) -> Self:
+    def of(cls, layer: Any, draws: ops.Draws) -> "Dropouts":
         children = layer._modules
         attention, block = children["attention"], children["feed_forward"]._modules
-        modules = children["dropout"], block["intermediate_dropout"], block["output_dropout"]
-        return cls(draws(attention.dropout if attention.training else 0), *map(draws, map(dropout_rate, modules)))
+        attended, activations, output = children["dropout"], block["intermediate_dropout"], block["output_dropout"]
+        if not (attention.training or attended.training or activations.training or output.training):
+            return NO_DROPOUTS
+        rates = attention.dropout if attention.training else 0, *map(dropout_rate, (attended, activations, output))
+        return cls(*map(draws, rates))
+
+
+NO_DROPOUTS = Dropouts(None, None, None, None)
+
+
+def is_fully_fused(layer: Any) -> bool:
+    """Whether our ops are all that the layer runs. A module that it calls, such as LoRA's, may draw random numbers."""
+    attention, block = layer.attention, layer.feed_forward
+    linears = (*attention._modules.values(), block.intermediate_dense, block.output_dense)
+    fused = is_gelu(block.intermediate_act_fn)
+    if (adapter := layer._modules.get("adapter_layer")) is not None:
+        linears += adapter.linear_1, adapter.linear_2
+        fused &= type(adapter.act_fn) is nn.ReLU
+    return fused and all(map(is_linear, linears))
 
 
 def post_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:

@@ -41,7 +41,7 @@ def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
     main, tail = kernels.tiles(gpu, dtype, head)[:2]
     if dtype != torch.float32:
         # With heads of 64, three programs share a multiprocessor, and one's hashing hides behind another's products.
-        return Tiles(main, tail, 64, 32, 4, 3)
+        return Tiles(main, tail, 64, 32 if gpu.hopper or main <= 64 else 16, 4, 3)
     # Anything larger spills, and so does a tail of 16, which is too narrow for the warps to divide.
     if tail:
         return Tiles(main, max(tail, 32), 16, 16, 8 if tail > 32 else 4, 2)

@@ -24,7 +24,7 @@ def tiles(channels: int) -> dict[str, int]:
 
 
 def sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
-    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    return x.dtype if residual is None or residual.dtype == x.dtype else torch.promote_types(x.dtype, residual.dtype)
 
 
 def layer_norm(
