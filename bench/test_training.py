@@ -46,11 +46,13 @@ def trainer(model, dtype):
 
 
 @torch.enable_grad()
-def gradients(model, batch, dtype):
-    """Of every trained parameter, with randomness off."""
-    with autocast(model, dtype):
-        loss = model.eval()(**batch | {"input_values": batch["input_values"].to(model.dtype)}).loss
-    found = torch.autograd.grad(256 * loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
+def gradients(model, batches, dtype):
+    """Of every trained parameter on each batch, with randomness off."""
+    found = []
+    for batch in batches:
+        with autocast(model, dtype):
+            loss = model.eval()(**batch | {"input_values": batch["input_values"].to(model.dtype)}).loss
+        found += torch.autograd.grad(256 * loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
     return [gradient for gradient in found if gradient is not None]
 
 
@@ -62,8 +64,8 @@ def race_step(race, key, case, name, seconds, dtype, device, checkpointing, **op
         torch.nn.init.uniform_(stock.wav2vec2.masked_spec_embed)  # The checkpoint has none.
     model = wk.apply(copy.deepcopy(stock))
 
-    # With no padding, stock's batch is the clips alone.
-    equal = labelled([3, 3], device)
+    # With no padding, stock's batch is the clips alone. Either side's error varies threefold from batch to batch.
+    equal = [labelled([2, 2], device) for _ in range(4)]
     exact = gradients(copy.deepcopy(stock).double(), equal, None)
     parity = compare(gradients(model, equal, dtype), gradients(stock, equal, dtype), exact, dtype)
     del exact
