@@ -14,11 +14,11 @@ lint: .venv/installed-for-tests
 	$(BIN)/clang-format --dry-run --Werror $(shell find csrc python tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 # The tests on real speech read the folder that W2V2_KERNELS_DATA names, and are skipped without it.
 test-slow: .venv/installed-peers
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Loading a 100 MB ARPA file, beside KenLM. Each load has a process of its own, so that its peak memory can be read."""
+"""A decoder from a 100 MB ARPA file, beside KenLM's model alone. Each load has a process of its own, for its memory."""
 
 import json
 import statistics
@@ -16,10 +16,10 @@ ROUNDS = 5
 # What to import, how to load `path`, and how to score `sentence`.
 SIDES = {
     "ours": (
-        "from w2v2_kernels.ctc import ngram_files",
-        "ngram_files.read(path)",
-        "ids = {word: n for n, word in enumerate(model.words.decode().split())}\n"
-        "scores = model.score([ids[word] for word in sentence.split()], True, True)",
+        "import string, w2v2_kernels.ctc as wk",
+        "wk.CTCDecoder(['', ' ', *string.ascii_lowercase], lm=path)",
+        "ids = {word: n for n, word in enumerate(model.lm.words)}\n"
+        "scores = model.lm.ngrams.score([ids[word] for word in sentence.split()], True, True)",
     ),
     "kenlm": ("import kenlm", "kenlm.Model(path)", "scores = [row[0] for row in model.full_scores(sentence)]"),
 }

@@ -120,14 +120,14 @@ nb::tuple search(const Pieces& pieces, const Lexicon* lexicon, const Hotwords* h
   }());
 }
 
-void add_words(Lexicon& lexicon, nb::bytes lines, Column<int64_t> words, Column<bool> listed) {
-  std::string_view rest(lines.c_str(), lines.size());
-  if (words.size() != listed.size()) throw nb::value_error("each word needs one flag");
-  for (size_t at = 0; at < words.size(); ++at) {
-    const std::string_view spelling = rest.substr(0, rest.find('\n'));
-    lexicon.add(spelling, u32(words(at)), listed(at));
-    rest.remove_prefix(std::min(rest.size(), spelling.size() + 1));
+void add_words(Lexicon& lexicon, nb::bytes lines, Column<bool> listed, Column<int64_t> words) {
+  std::vector<std::string_view> spellings;
+  for (std::string_view rest(lines.c_str(), lines.size()); !rest.empty();) {
+    spellings.push_back(rest.substr(0, rest.find('\n')));
+    rest.remove_prefix(std::min(rest.size(), spellings.back().size() + 1));
   }
+  lexicon.add(spellings, std::vector<bool>(listed.data(), listed.data() + listed.size()),
+              std::vector<u32>(words.data(), words.data() + words.size()));
 }
 
 }  // namespace

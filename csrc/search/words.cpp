@@ -18,6 +18,20 @@ void each_prefix(std::string_view word, Body body) {
   }
 }
 
+// The distinct prefixes of the words. In sorted order, each word adds those that the one before it lacks.
+u64 count_prefixes(std::vector<std::string_view> words) {
+  std::sort(words.begin(), words.end());
+  u64 count = 0;
+  std::string_view before;
+  for (const std::string_view word : words) {
+    auto fresh = std::mismatch(word.begin(), word.end(), before.begin(), before.end()).first;
+    while (fresh != word.end() && fresh != word.begin() && !starts_letter(u8(*fresh))) --fresh;
+    count += std::count_if(fresh, word.end(), [](char byte) { return starts_letter(u8(byte)); });
+    before = word;
+  }
+  return count;
+}
+
 }  // namespace
 
 Pieces::Pieces(const std::vector<std::string>& pieces, u32 blank) : blank(blank), offsets{0} {
@@ -34,19 +48,23 @@ Pieces::Pieces(const std::vector<std::string>& pieces, u32 blank) : blank(blank)
   append(" ");  // `Scorer::closing`.
 }
 
-void Lexicon::add(std::string_view spelling, u32 word, bool listed) {
-  if (word >= model->unigrams.size() || word >> 30)
-    throw std::invalid_argument("no word has the id " + std::to_string(word));
-  each_prefix(spelling, [&](u64 hash, int, std::string_view rest) {
-    LexiconPrefix& prefix = prefixes.insert(hash).first;
-    prefix.starts_listed |= listed && has_list;
-    if (!rest.empty()) {
-      prefix.next_letters |= letter_bit(rest[0], rest.size() > 1 ? rest[1] : 0);
-    } else if (prefix.word == kUnknownWord) {
-      prefix.word = word;
-      prefix.listed = listed;
-    }
-  });
+void Lexicon::add(const std::vector<std::string_view>& spellings, const std::vector<bool>& listed,
+                  const std::vector<u32>& words) {
+  const size_t known = std::min({spellings.size(), listed.size(), model->unigrams.size(), size_t(1) << 30});
+  prefixes.reserve(count_prefixes(spellings) + 1);  // A full table would double on the next look at it.
+  for (const u32 word : words) {
+    if (word >= known) throw std::invalid_argument("no word has the id " + std::to_string(word));
+    each_prefix(spellings[word], [&](u64 hash, int, std::string_view rest) {
+      LexiconPrefix& prefix = prefixes.insert(hash).first;
+      prefix.starts_listed |= listed[word] && has_list;
+      if (!rest.empty()) {
+        prefix.next_letters |= letter_bit(rest[0], rest.size() > 1 ? rest[1] : 0);
+      } else if (prefix.word == kUnknownWord) {
+        prefix.word = word;
+        prefix.listed = listed[word];
+      }
+    });
+  }
 }
 
 Hotwords::Hotwords(const std::vector<std::string>& words) {

@@ -27,9 +27,10 @@ struct Lexicon {
   // Without a list of known words, all the model's are known once they end, and none before.
   Lexicon(std::shared_ptr<const NgramModel> model, bool has_list) : model(std::move(model)), has_list(has_list) {}
 
-  // If two words have the same spelling, it stays with the first. A word that is not `listed` counts as unknown, but
-  // keeps its n-grams.
-  void add(std::string_view spelling, u32 word, bool listed);
+  // `spellings` and `listed` go by word id, and `words` are added in their order. If two have the same spelling, it
+  // stays with the first. A word that is not listed counts as unknown, but keeps its n-grams.
+  void add(const std::vector<std::string_view>& spellings, const std::vector<bool>& listed,
+           const std::vector<u32>& words);
 
   std::shared_ptr<const NgramModel> model;
   bool has_list;

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <iostream>
 #include <map>
+#include <numeric>
 #include <sstream>
 
 #include "cpu/search.h"
@@ -78,7 +79,10 @@ std::unique_ptr<Lexicon> read_lexicon(const std::string& path) {
   const auto source = [&](char* buffer, size_t size) { return size_t(file.read(buffer, size).gcount()); };
   auto lexicon = std::make_unique<Lexicon>(std::make_shared<NgramModel>(read_arpa(source, 1 << 20)), true);
   const std::vector<std::string> words = lines_of(std::istringstream(lexicon->model->words));
-  for (u32 word = 1; word < words.size(); ++word) lexicon->add(words[word], word, lexicon->model->has_backoff[word]);
+  std::vector<u32> all_but_unknown(words.size() - 1);
+  std::iota(all_but_unknown.begin(), all_but_unknown.end(), 1);
+  const std::vector<u8>& listed = lexicon->model->has_backoff;
+  lexicon->add({words.begin(), words.end()}, std::vector<bool>(listed.begin(), listed.end()), all_but_unknown);
   return lexicon;
 }
 

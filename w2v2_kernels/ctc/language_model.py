@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
+from io import StringIO
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -98,6 +100,10 @@ class LanguageModel:
     def words(self) -> list[str]:
         return self.ngrams.words.decode(errors="surrogateescape").split("\n")[:-1]
 
+    def ordinary_lines(self) -> str:
+        """The words in the order of their ids, a line each, with the lines of the marks left empty."""
+        return re.sub(f"(?m)^({'|'.join(MARKS)})$", "", self.ngrams.words.decode(errors="surrogateescape"))
+
     def score(self, sentence: str, bos: bool = True, eos: bool = True) -> float:
         """The log10 probability of words as the model spells them, with no weights: what `kenlm.Model.score` gives."""
         return sum(self.ngrams.score([self._ids.get(word, 0) for word in sentence.split()], bos, eos))
@@ -107,14 +113,15 @@ class LanguageModel:
         return {word: index for index, word in reversed(list(enumerate(self.words)))}
 
     def _list(self, unigrams: Iterable[str] | Name | None) -> np.ndarray | None:
-        words = self.words
         if unigrams is None:
             listed = self.ngrams.has_backoff.astype(bool)  # Empty for a binary.
-            return listed if any(words[index] not in MARKS for index in listed.nonzero()[0]) else None
+            lines = StringIO(self.ordinary_lines())
+            return listed if any(flag and line != "\n" for flag, line in zip(listed, lines, strict=False)) else None
         if isinstance(unigrams, str | os.PathLike):
             unigrams = pretrained.read_text(Path(unigrams)).split("\n")
         if not (wanted := {line.strip() for line in unigrams} - {"", *MARKS}):
             return None
+        words = self.words
         # A unigram that the model does not have as it stands matches in any case.
         folded = {word.casefold() for word in wanted.difference(words)}
         listed = np.array([word in wanted or word.casefold() in folded for word in words])

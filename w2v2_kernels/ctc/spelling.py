@@ -2,13 +2,13 @@
 
 import re
 import warnings
-from collections.abc import Iterable
 from functools import cached_property
+from io import StringIO
 
 import numpy as np
 
 from . import _native
-from .language_model import MARKS, LanguageModel
+from .language_model import LanguageModel
 from .vocabulary import Vocabulary
 
 # Where a letter's other case depends on its place in the word, or on the language.
@@ -24,40 +24,36 @@ class Speller:
         self._letters = set("".join(self._pieces))
 
     def lexicon(self, lm: LanguageModel) -> _native.Lexicon:
-        all_words, scores = lm.words, lm.ngrams.unigram_scores
-        # Words that differ only in case may come to one spelling. It goes to the one that had it, or the likeliest.
-        ids = np.array(
-            [index for index in np.argsort(-scores, kind="stable").tolist() if all_words[index] not in MARKS]
-        )
-        words = [all_words[index] for index in ids.tolist()]
-        forms = [self._respell(words), *self._other_cases(words)]
-        self._check_fit(lm, forms, 10 ** scores[ids.astype(np.int64)].astype(float))
+        # The words stay in one string, a line each: as a list, they would take half the memory of their n-grams.
+        lines, scores = lm.ordinary_lines(), lm.ngrams.unigram_scores
+        forms = [self._respell(lines), *self._other_cases(lines)]
+        self._check_fit(lm, forms)
 
         lexicon = _native.Lexicon(lm.ngrams, lm.listed is not None)
-        listed = np.ones(len(ids), bool) if lm.listed is None else lm.listed[ids]
-        unchanged = np.flatnonzero(list(map(str.__eq__, words, forms[0])))
-        if 0 < len(unchanged) < len(ids):
-            lexicon.add(_lines(words[index] for index in unchanged), ids[unchanged], listed[unchanged])
+        listed = np.ones(len(scores), bool) if lm.listed is None else lm.listed
+        # Words that differ only in case may come to one spelling. It goes to the one that had it, or the likeliest.
+        order = np.argsort(-scores, kind="stable")
+        if forms[0] != lines and (as_they_are := self._spellable(lines)).any():
+            lexicon.add(lines.encode(errors="surrogateescape"), listed, order[as_they_are[order]])
         for form in forms:
-            lexicon.add(_lines(form), ids, listed)
+            lexicon.add(form.encode(errors="surrogateescape"), listed, order)
         return lexicon
 
     def hotwords(self, text: str) -> _native.Hotwords:
         """Words that cannot be spelled are left out, with a warning."""
         asked = text.split()
-        words = dict(zip(asked, self._respell(asked), strict=True))
+        words = dict(zip(asked, self._respell(text).split(), strict=True))
         if missing := [word for word, spelling in words.items() if not self._can_spell(spelling)]:
             warnings.warn(f"the vocabulary cannot spell these hotwords, so they are ignored: {missing}", stacklevel=2)
         return _native.Hotwords([words[word] for word in words.keys() - set(missing)])
 
-    def _respell(self, words: list[str]) -> list[str]:
-        text = "\n".join(words)
+    def _respell(self, text: str) -> str:
         if "ς" in self._letters and "Σ" not in self._letters:
             text = _FINAL_SIGMA.sub("ς", text)
         dotted = _TURKISH_CASES if self._is_turkish(text) else {}
         others = {letter: dotted.get(letter) or letter.swapcase() for letter in set(text) - self._letters}
         table = {ord(letter): other for letter, other in others.items() if self._letters.issuperset(other)}
-        return text.translate(table).split("\n") if words else []
+        return text.translate(table)
 
     def _is_turkish(self, text: str) -> bool:
         """By share, because the tokens and words of other languages often have a stray Turkish letter."""
@@ -65,20 +61,25 @@ class Speller:
         own = {letter for letter in counts if not letter.isascii()}
         return bool(own & self._letters) and 10 * sum(map(counts.__getitem__, own)) > sum(counts.values())
 
-    def _other_cases(self, words: list[str]) -> list[list[str]]:
+    def _other_cases(self, lines: str) -> list[str]:
         """Where the tokens have both cases and the model has one, its words stand for their other usual forms."""
-        text = "".join(words)
         both_cases = any(letter.isupper() and letter.lower() in self._letters for letter in self._letters)
-        if not (both_cases and (text.islower() or text.isupper())):
+        if not (both_cases and (lines.islower() or lines.isupper())):
             return []
-        return [self._respell(list(map(case, words))) for case in (str.swapcase, str.capitalize)]
+        return [self._respell(lines.swapcase()), self._respell("".join(map(str.capitalize, StringIO(lines))))]
 
-    def _check_fit(self, lm: LanguageModel, forms: list[list[str]], probabilities: np.ndarray) -> None:
-        spelled = np.any([list(map(self._letters.issuperset, form)) for form in forms], axis=0)
-        if not spelled.any():
-            raise ValueError(f"the vocabulary can spell no word of {lm.path}; its likeliest are {forms[0][:3]}")
-        if probabilities[spelled].sum() < probabilities.sum() / 2:
-            example = forms[0][spelled.argmin()]
+    def _spellable(self, lines: str) -> np.ndarray:
+        letters = self._letters | {"\n"}
+        return np.fromiter((line != "\n" and letters.issuperset(line) for line in StringIO(lines)), bool)
+
+    def _check_fit(self, lm: LanguageModel, forms: list[str]) -> None:
+        spelled = np.any([self._spellable(form) for form in forms], axis=0)
+        ordinary = np.fromiter((line != "\n" for line in StringIO(forms[0])), bool)
+        probabilities = 10 ** lm.ngrams.unigram_scores.astype(float) * ordinary
+        if not spelled.any() or probabilities[spelled].sum() < probabilities.sum() / 2:
+            example = lm.words[(probabilities * ~spelled).argmax()]
+            if not spelled.any():
+                raise ValueError(f"the vocabulary can spell no word of {lm.path}, such as {example!r}")
             warnings.warn(f"the vocabulary cannot spell most words of {lm.path}, such as {example!r}", stacklevel=2)
         if " " not in self._letters:
             warnings.warn(
@@ -98,7 +99,3 @@ class Speller:
             if any(text[start:end] in self._pieces for start in reversed(ends)):
                 ends.append(end)
         return ends[-1] == len(text)
-
-
-def _lines(words: Iterable[str]) -> bytes:
-    return "\n".join(words).encode(errors="surrogateescape")
