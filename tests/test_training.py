@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils.parametrize import register_parametrization
 from transformers.models.wav2vec2.modeling_wav2vec2 import _sample_negative_indices
 
 import w2v2_kernels as wk
@@ -193,9 +194,14 @@ def test_checkpointing_replays_every_draw(route, kind, settings):
     torch.testing.assert_close(replayed, kept)
 
 
-def test_checkpointing_replays_loras_own_dropout(native):
-    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False, lora_dropout=0.5)
-    stock, batch = peft.get_peft_model(steady(), settings).train(), batches(native)[0]
+@pytest.mark.parametrize("source", ["lora", "parametrisation"])
+def test_checkpointing_replays_the_draws_of_other_modules(native, source):
+    stock, batch = steady(), batches(native)[0]
+    if source == "lora":
+        settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False, lora_dropout=0.5)
+        stock = peft.get_peft_model(stock, settings).train()
+    else:
+        register_parametrization(stock.wav2vec2.encoder.layers[1].attention.v_proj, "weight", torch.nn.Dropout(0.5))
     replayed = seeded_step(checkpointed(swapped(stock, native), {"use_reentrant": False}), batch)
     torch.testing.assert_close(replayed, seeded_step(swapped(stock, native), batch))
 
@@ -353,3 +359,47 @@ def test_torch_func_takes_the_plain_forms(triton_route):
     x, norm = triton_route.randn(5, 8), wk.ops.Norm(*triton_route.randn(2, 8))
     found = torch.func.grad(lambda x: wk.ops.layer_norm(x, norm).sin().sum())(x)
     torch.testing.assert_close(found, torch.func.grad(lambda x: F.layer_norm(x, (8,), *norm).sin().sum())(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_weights(route, dtype):
+    stock = steady().to(dtype)
+    rounded = [batch | {"input_values": batch["input_values"].to(dtype)} for batch in batches(route)]
+    assert_loss_as_alone(swapped(stock, route, dtype), stock, rounded)
+
+
+def test_a_second_derivative_is_refused_and_never_taken_for_zero(triton_route):
+    x = triton_route.randn(5, 8).requires_grad_()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(ops.activate(x, gelu=True).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.float16], ids=str)
+def test_logits_may_be_edited_in_place(route, autocast):
+    model, batch = swapped(steady(hidden_act="silu"), route), batches(route, [2000])[0]
+    model.wav2vec2.encoder.layers[0].feed_forward.intermediate_act_fn = torch.nn.SiLU(inplace=True)
+
+    def edited(model):
+        model(batch["input_values"]).logits.div_(2)
+        output = model(**batch)
+        output.logits[..., 0] = -1e4
+        return output.loss
+
+    expected = gradients(model, lambda model: model(**batch).loss, autocast)
+    torch.testing.assert_close(gradients(model, edited, autocast), expected, rtol=0, atol=0)
+
+
+@kinds
+def test_the_loss_has_a_gradient_for_each_hidden_state(native, kind):
+    stock, batch = steady(kind).to(native.device), batches(native, [5200])[0]
+    outputs = (model(**batch, output_hidden_states=True) for model in (swapped(stock, native), stock))
+    ours, theirs = (torch.autograd.grad(output.loss, output.hidden_states) for output in outputs)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_masks_and_labels_in_the_other_forms_that_stock_takes(native):
+    model, batch = swapped(steady(mask_time_prob=0.1), native), batches(native)[0]
+    masked = torch.rand(len(FRAMES), max(FRAMES)) < 0.3
+    expected = model(**batch, mask_time_indices=masked).loss
+    for mask_form, labels in ((masked.numpy(), batch["labels"].float()), (masked.byte(), batch["labels"][:, None])):
+        assert model(**batch | {"labels": labels}, mask_time_indices=mask_form).loss == expected

@@ -77,3 +77,9 @@ def test_frozen_operands_leave_the_others_right(triton_route, trained):
         fixed[trained],
         dtype=torch.float32,
     )
+
+
+def test_a_second_layer_that_does_not_fit_is_refused(triton_route):
+    x, *parameters = operands(triton_route, torch.float32, False, (9, 32), (48, 32), (48,), (32, 40), (32,))
+    with pytest.raises(ValueError, match=r"\(9, 48\), \(32, 40\)"):
+        ops.feed_forward(x.requires_grad_(), parameters[::2], parameters[1::2])

@@ -133,6 +133,10 @@ def launch_training_step(name, dtype):
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         loss = model(torch.empty(1, 3600, requires_grad=True), labels=torch.ones(1, 3, dtype=torch.long)).loss
     loss.backward()
+    if not model.config.do_stable_layer_norm:
+        # CUDA's autocast, unlike the CPU's, leaves such a model a float32 stream.
+        x, norm = torch.empty(9, model.config.hidden_size, requires_grad=True), model.wav2vec2.encoder.layer_norm
+        wk.ops.layer_norm(x, norm, x.to(dtype), dropout=wk.ops.Draws(x.device)(0.1)).sum().backward()
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def assert_trains_as_stock(model, stock, ours, theirs, batches, autocast=None):
 
     def judge(names):
         pooled = ([one[name] for one in side for name in names] for side in zip(*runs, strict=True))
-        return compare(*pooled, autocast or torch.float32)
+        return compare(*pooled, autocast or next(model.parameters()).dtype)
 
     assert not (failed := {names: judge(names) for names in _judged_together(exact) if not judge(names).holds}), failed
 

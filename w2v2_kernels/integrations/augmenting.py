@@ -23,10 +23,11 @@ def spec_augment(model: Any, x: Tensor, layout: Layout, width: int, mask_time_in
 
     masked = None
     if mask_time_indices is not None:
-        if mask_time_indices.shape != real.shape or mask_time_indices.dtype != torch.bool:
-            found = f"{mask_time_indices.dtype} {tuple(mask_time_indices.shape)}"
+        given = torch.as_tensor(mask_time_indices)
+        if given.shape != real.shape or given.dtype not in (torch.bool, torch.uint8):
+            found = f"{given.dtype} {tuple(given.shape)}"
             raise ValueError(f"mask_time_indices must be bool, of shape {real.shape}, not {found}")
-        masked = layout.pack(mask_time_indices.to(x.device)[:, :, None])
+        masked = layout.pack(given.to(x.device, torch.bool)[:, :, None])
     elif model.training and config.mask_time_prob > 0:
         span, least = config.mask_time_length, config.mask_time_min_masks
         drawn = stock._compute_mask_indices(real.shape, config.mask_time_prob, span, torch.from_numpy(real), least)

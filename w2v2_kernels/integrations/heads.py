@@ -55,7 +55,10 @@ def ctc(
         hidden, _ = encode(self.wav2vec2, input_values, call)
         dropout = ops.Draws(hidden.packed.device)(dropout_rate(self.dropout))
         logits = hidden.holding(project(self.lm_head, ops.activate(hidden.packed, dropout=dropout)))
-        rows = logits.rows(None if logits.layout.is_dense(logits.width) else _blank_row(self, logits.packed))
+        dense = logits.layout.is_dense(logits.width)
+        rows = logits.rows(None if dense else _blank_row(self, logits.packed))
+        # The loss keeps the packed logits, and users may edit the rows in place.
+        rows = rows.clone() if dense and ours is not None else rows
         return CausalLMOutput(loss=_ctc_loss(self, logits.packed, logits.layout, ours), logits=rows)
     output = _stock(self, input_values, attention_mask, call, labels=theirs, **kwargs)
     if call.real is not None:
@@ -69,6 +72,9 @@ def _ctc_loss(model: Any, logits: Tensor, lengths: Layout | Lengths, labels: Ten
     if labels is None:
         return None
     config = model.config
+    if config.pad_token_id is None:
+        raise ValueError("the CTC loss needs config.pad_token_id, which is the blank")
+    labels = torch.atleast_2d(labels).flatten(1).long()
     labels = labels.masked_fill(labels == config.pad_token_id, -100)
     settings = config.pad_token_id, config.ctc_loss_reduction, config.ctc_zero_infinity
     return ops.ctc_loss(logits, labels, lengths, None, *settings)

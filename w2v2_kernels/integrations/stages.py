@@ -136,7 +136,7 @@ def _encode(model: Any, frames: Frames, draws: ops.Draws, kwargs: dict[str, Any]
     x = embed_positions(encoder.pos_conv_embed, frames.packed, layout, residual=True)
     x = x if pre_norm else ops.layer_norm(x, encoder.layer_norm)
     stream = Stream(ops.activate(x, dropout=draws(dropout_rate(encoder.dropout))))
-    rows = frames.holding(stream.x).rows() if recording else None
+    rows, stream = _through_rows(frames, stream) if recording else (None, stream)
     for layer in _after_layerdrop(encoder):
         if (routes.layer(layer) or (recording and sharding.is_sharded(layer))) and frames.width:
             rows = frames.holding(stream.total()).rows()
@@ -147,10 +147,16 @@ def _encode(model: Any, frames: Frames, draws: ops.Draws, kwargs: dict[str, Any]
         stream = layers.run(layer, stream, layout, draws)
         if recording:
             # The only hooks here are transformers' recorders. They know which states this release wants.
-            inputs, rows = (rows,), frames.holding(stream.total()).rows()
+            inputs, (rows, stream) = (rows,), _through_rows(frames, stream)
             for recorder in layer._forward_hooks.values():
                 recorder(layer, inputs, rows)
     return frames.holding(stream.norm(encoder.layer_norm) if pre_norm else stream.total())
+
+
+def _through_rows(frames: Frames, stream: Stream) -> tuple[Tensor, Stream]:
+    """A hidden state, and the stream to go on with. As in stock, the loss has a gradient with respect to that state."""
+    rows = frames.holding(stream.total()).rows()
+    return rows, Stream(frames.from_rows(rows).packed) if rows.requires_grad else stream
 
 
 def _after_layerdrop(encoder: Any) -> Iterable[Any]:

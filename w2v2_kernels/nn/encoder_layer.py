@@ -55,14 +55,15 @@ NO_DROPOUTS = Dropouts(None, None, None, None)
 
 
 def is_fully_fused(layer: Any) -> bool:
-    """Whether our ops are all that the layer runs. A module that it calls, such as LoRA's, may draw random numbers."""
+    """Whether our ops are all that the layer runs. LoRA or a parametrisation may draw random numbers."""
     attention, block = layer.attention, layer.feed_forward
-    linears = (*attention._modules.values(), block.intermediate_dense, block.output_dense)
-    fused = is_gelu(block.intermediate_act_fn)
+    parts = *attention._modules.values(), block.intermediate_dense, block.output_dense
+    parts += layer.layer_norm, layer.final_layer_norm
     if (adapter := layer._modules.get("adapter_layer")) is not None:
-        linears += adapter.linear_1, adapter.linear_2
-        fused &= type(adapter.act_fn) is nn.ReLU
-    return fused and all(map(is_linear, linears))
+        parts += tuple(adapter._modules.values())
+    return is_gelu(block.intermediate_act_fn) and all(
+        type(part) in (nn.Linear, nn.LayerNorm, nn.ReLU) for part in parts
+    )
 
 
 def post_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:

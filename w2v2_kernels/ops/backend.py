@@ -2,7 +2,8 @@
 
 import functools
 import importlib.util
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +59,20 @@ def choose(first: Tensor, *others: Tensor | None) -> Gpu | str:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def first_order(backward: Callable) -> Callable:
+    """For a `backward` made of kernels. PyTorch's `once_differentiable` lets some second derivatives pass as zero."""
+
+    @functools.wraps(backward)
+    def checked(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "our kernels have no second derivative: for create_graph=True, use torch.func or float64"
+            )
+        return backward(*arguments)
+
+    return checked
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

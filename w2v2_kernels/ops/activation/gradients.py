@@ -2,9 +2,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..backend import Gpu
+from ..backend import Gpu, first_order
 from ..dropout import Dropout
 from . import kernels
 
@@ -19,7 +18,7 @@ class Activate(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gpu, gelu, dropout = ctx.settings
         d_out = d_out.contiguous()

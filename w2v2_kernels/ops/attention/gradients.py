@@ -2,10 +2,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...packing import Layout
-from ..backend import Gpu
+from ..backend import Gpu, first_order
 from ..dropout import Dropout
 from . import backward_kernels, kernels
 
@@ -31,7 +30,7 @@ class Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gpu, layout, scale, dropout = ctx.settings
         # Hooks on saved tensors, as for offloading, may hand them back with other strides.

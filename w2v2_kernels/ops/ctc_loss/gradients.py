@@ -14,9 +14,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..backend import Gpu
+from ..backend import Gpu, first_order
 from ..launch import Kernel, cdiv, power_of_two
 from . import kernels
 from .kernels import divisor, unpack
@@ -44,7 +43,7 @@ class CTCLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         gpu, clips, span, blank, reduction, zero_infinity = ctx.settings
         logits, table, norms, cells, powers = ctx.saved_tensors

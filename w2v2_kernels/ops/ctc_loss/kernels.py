@@ -24,7 +24,7 @@ from torch import Tensor
 from ..backend import Gpu
 from ..launch import Kernel, cdiv, power_of_two
 from .labels import Targets
-from .lattice import from_before, read_clip, read_labels, upload
+from .lattice import clip_table, from_before, read_clip, read_labels
 
 BLOCKS = {128: 8, 256: 8, 512: 4}
 """The places walked at once, with the `STEPS` that then fit in registers. Label lengths select nothing else."""
@@ -72,7 +72,7 @@ def forward(
         BLOCK_N=width, num_warps=4, num_stages=1,
     )  # fmt: skip
 
-    table, places, span = upload(logits, frames, targets)
+    table, places, span = clip_table(logits, frames, targets)
     widest = int(targets.counts.max()) + 1
     block = next((size for size in BLOCKS if size >= widest), max(BLOCKS))
     losses = norms.new_empty(clips)

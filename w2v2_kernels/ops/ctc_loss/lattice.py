@@ -10,17 +10,17 @@ So a step needs one value from one neighbour. Read backwards, frames and labels 
 """
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...packing import upload
 from .labels import Targets
 
 _FIELDS = tl.constexpr(6)
 
 
-def upload(logits: Tensor, frames: tuple[int, ...], targets: Targets) -> tuple[Tensor, int, int]:
+def clip_table(logits: Tensor, frames: tuple[int, ...], targets: Targets) -> tuple[Tensor, int, int]:
     """The table that `read_clip` reads, the number of places on all frames, and the longest span.
 
     A clip's span is its rows of the contiguous `logits` with the padding, or the spare rows, that follow them.
@@ -31,8 +31,7 @@ def upload(logits: Tensor, frames: tuple[int, ...], targets: Targets) -> tuple[T
     for length, span, count in zip(frames, spans, targets.counts.tolist(), strict=True):
         entries += row, length, span, label, count, cell
         row, label, cell = row + span, label + count, cell + length * (count + 1)
-    table = torch.from_numpy(np.concatenate([np.array(entries, np.int64), targets.labels]))
-    return table.to(logits.device, non_blocking=True), cell, max(spans)
+    return upload(np.concatenate([entries, targets.labels]), np.int64, logits.device), cell, max(spans)
 
 
 @triton.jit

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...packing import Audio
-from ..backend import Gpu, dense
+from ..backend import Gpu, dense, first_order
 from ..layer_norm import Norm
 from . import backward_kernels, fold_backward_kernels, kernels
 from .plain import Slab, filters
@@ -33,7 +32,7 @@ class Fold(torch.autograd.Function):
         return scale, shift
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_scale: Tensor, d_shift: Tensor) -> tuple[Tensor | None, ...]:
         gpu, spans, stride, eps, dtype = ctx.settings
         samples, weight, gain, moments = ctx.saved_tensors
@@ -61,7 +60,7 @@ class FirstConv(torch.autograd.Function):
         return kernels.first_conv(layer, slab._replace(zero_spare=True), samples, padded, bias, scale, shift)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         layer, slab = ctx.settings
         samples, weight, *vectors = ctx.saved_tensors

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..backend import Gpu
+from ..backend import Gpu, first_order
 from ..dropout import Dropout, dropout_arguments
 from ..launch import Kernel, cdiv, power_of_two
 from ..primitives import drop, gelu_slope
@@ -45,7 +44,7 @@ class LayerNorm(torch.autograd.Function):
         return total, out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_total: Tensor | None, d_out: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight, bias = ctx.saved_tensors
         gpu, eps, dropout, gelu, x_dtype, residual_dtype = ctx.settings

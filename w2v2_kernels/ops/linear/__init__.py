@@ -16,7 +16,7 @@ CPU_ROWS = 1024
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gelu: bool = False) -> Tensor:
     """`x @ weight.T + bias`, then GELU if asked, for `x` of shape `[frames, channels]`."""
-    _check(x, weight, bias)
+    _check(x.shape, weight, bias)
     gpu = backend.choose(x, weight, bias)
     if isinstance(gpu, str):
         return plain.linear(x, weight, bias, gelu)
@@ -28,7 +28,7 @@ def qkv_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | N
     if len(weights) != 3 or len(biases) != 3:
         raise ValueError(f"expected 3 weights and 3 biases, not {len(weights)} and {len(biases)}")
     for weight, bias in zip(weights, biases, strict=True):
-        _check(x, weight, bias)
+        _check(x.shape, weight, bias)
     gpu = backend.choose(x, *weights, *biases)
     alike = weights[0].shape == weights[1].shape == weights[2].shape
     if isinstance(gpu, str) or not (alike and type(biases[0]) is type(biases[1]) is type(biases[2])):
@@ -47,7 +47,8 @@ def feed_forward(
         if not (isinstance(gpu, str) or first_bias is None or second_bias is None):
             from .gradients import FeedForward
 
-            _check(x, first, first_bias)
+            _check(x.shape, first, first_bias)
+            _check((len(x), len(first)), second, second_bias)
             return FeedForward.apply(gpu, backend.product_dtype(first), dropout, x, *parameters)
     elif x.is_cpu and x.shape[0] > 2 * CPU_ROWS and dropout is None:
         return torch.cat([feed_forward(rows, weights, biases) for rows in x.split(CPU_ROWS)])
@@ -72,7 +73,7 @@ def _product(
     return kernels.product(gpu, backend.dense(x, dtype), weights, biases, gelu=gelu, precision=precision).unbind()
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if x.dim() != 2 or weight.dim() != 2 or x.shape[1] != weight.shape[1]:
-        raise ValueError(f"expected x [frames, in] and weight [out, in], not {tuple(x.shape)}, {tuple(weight.shape)}")
+def _check(shape: tuple[int, ...], weight: Tensor, bias: Tensor | None) -> None:
+    if len(shape) != 2 or weight.dim() != 2 or shape[1] != weight.shape[1]:
+        raise ValueError(f"expected x [frames, in] and weight [out, in], not {tuple(shape)}, {tuple(weight.shape)}")
     backend.check_vectors(weight.shape[0], bias=bias)

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..activation.kernels import activate
-from ..backend import Gpu, dense, dot_precision
+from ..backend import Gpu, dense, dot_precision, first_order
 from ..casting import stacked, weight_gradient
 from ..dropout import Dropout
 from . import kernels
@@ -34,7 +33,7 @@ class Linear(torch.autograd.Function):
         return out.chunk(parts, 1) if parts > 1 else (out,)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *d_outs: Tensor) -> Gradients:
         x, *weights = ctx.saved_tensors
         parts, d_out, (needs_x, *needs) = len(weights), _side_by_side(d_outs), ctx.needs_input_grad[3:]
@@ -64,7 +63,7 @@ class FeedForward(torch.autograd.Function):
         return _multiply(gpu, hidden, *rounded[2:])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         x, before, first, first_bias, second, second_bias = ctx.saved_tensors
         needs_x, needs_first, needs_first_bias, needs_second, needs_second_bias = ctx.needs_input_grad[3:]
@@ -86,7 +85,8 @@ class FeedForward(torch.autograd.Function):
 def _multiply(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if kernels.beats_cublas(x.dtype):
         precision = dot_precision(x.dtype, conv=False)
-        return kernels.product(gpu, x, [weight.contiguous()], [bias], gelu=False, precision=precision)[0]
+        # Detached, since autograd refuses in-place edits of a view that a node has made.
+        return kernels.product(gpu, x, [weight.contiguous()], [bias], gelu=False, precision=precision)[0].detach()
     return F.linear(x, weight, bias)
 
 

@@ -17,9 +17,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..backend import Gpu, dot_precision
+from ..backend import Gpu, dot_precision, first_order
 from ..launch import Kernel, cdiv, power_of_two
 from ..primitives import dot
 from .kernels import OVERRUN, SMALL, SPLITS, Plan, positional_conv, sum_splits
@@ -45,7 +44,7 @@ class PositionalConv(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         plan, residual, x_dtype, bias_dtype = ctx.settings
         _, for_x, for_weight, for_bias, for_magnitude, *_ = ctx.needs_input_grad

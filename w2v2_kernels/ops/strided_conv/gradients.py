@@ -4,7 +4,7 @@ A run of up to `stride` neighbouring taps sees rows of x that do not overlap, an
 Then d_weight[:, run] = d_out' seen, and the same view of d_x gains d_out weight[:, run].
 
 CPUs use this node too, because oneDNN's weight gradient for one long channels-last row is five times slower than those
-products. The backward pass is all PyTorch's, so it can be differentiated again.
+products. The backward pass is all PyTorch's, so there it can be differentiated again.
 """
 
 from typing import Any
