@@ -8,7 +8,7 @@ import torch
 from transformers import Wav2Vec2Config, Wav2Vec2Model
 
 import w2v2_kernels as wk
-from w2v2_kernels.nn.encoder_layer import Stream, post_norm_layer
+from w2v2_kernels.nn.encoder_layer import NO_DROPOUTS, Stream, post_norm_layer
 from w2v2_kernels.nn.positional_conv import embed_rows
 
 from .support import excerpt as excerpts
@@ -52,7 +52,7 @@ def test_last_layer(native, stock, excerpt, dtype):
     clips = [clip.to(native.device, dtype) for clip in excerpt["last_layer_inputs"]]
     layer = copy.deepcopy(stock.encoder.layers[0]).to(native.device, dtype)
     layout = wk.Layout([len(clip) for clip in clips], native.device)
-    found = post_norm_layer(layer, Stream(torch.cat(clips)), layout).x
+    found = post_norm_layer(layer, Stream(torch.cat(clips)), layout, NO_DROPOUTS).x
     native.assert_ran("_attention", "_product")
     alone = lambda module, to, _: torch.cat([module(clip.to(to)[None])[0] for clip in clips])  # noqa: E731
     assert_parity(found, *both_precisions(stock.encoder.layers[0], alone, dtype, native.device), dtype)
