@@ -8,13 +8,14 @@ import triton
 
 import w2v2_kernels as wk
 from bench.workloads import MODELS
-from w2v2_kernels.nn.encoder_layer import Stream, post_norm_layer
+from w2v2_kernels.nn.encoder_layer import NO_DROPOUTS, Stream, post_norm_layer
 from w2v2_kernels.nn.feature_encoder import encode_audio
 from w2v2_kernels.nn.positional_conv import embed_positions
 from w2v2_kernels.packing import Capacity
 
 from .support.models import KINDS, assert_as_alone, assert_op, call, noise, pad, stock_model, swapped
 from .support.routes import DTYPES
+from .support.training import STEADY, alone, assert_trains_as_stock, ctc_batch, gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -108,17 +109,62 @@ def test_new_sizes_need_no_compile_and_no_more_memory(native, kind, monkeypatch)
     assert not compiles and max(held) - min(held) < 2**25
 
 
+def count_waits(work):
+    """For the GPU, once everything is compiled."""
+    work()
+    with pytest.warns(UserWarning) as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
 def test_one_wait_for_the_gpu_with_a_mask_and_none_without(native):
     model, (rows, mask) = swapped(stock_model(), native), (x.cuda() for x in pad(noise(5000, 2000), fill=0.0))
     with torch.no_grad():
-        model(rows, mask)
-        with pytest.warns(UserWarning) as caught:
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                model(rows, mask), model(rows)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+        assert count_waits(lambda: (model(rows, mask), model(rows))) == 1
+
+
+def test_a_training_step_waits_only_for_the_mask_and_the_labels(native):
+    model, batch = swapped(stock_model("layer"), native).train(), ctc_batch(noise(5000, 4000), native.device)
+    model.gradient_checkpointing_enable()
+    assert count_waits(lambda: gradients(model, lambda model: model(**batch).loss, torch.bfloat16)) == 2
+
+
+@pytest.mark.parametrize("autocast", [None, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["base", "large", "mms", "2b"])
+def test_full_width_training(native, name, autocast):
+    stock = stock_model(**BASE | MODELS[name] | STEADY | {"num_hidden_layers": 1}).train()
+    model, batches = swapped(stock, native), [ctc_batch(noise(90_000, 3000, 50_000), native.device) for _ in range(3)]
+
+    def ours(model, batch):
+        return model(**batch).loss
+
+    def theirs(stock, batch):
+        return sum(output.loss for output in alone(stock, batch))
+
+    assert_trains_as_stock(model, stock, ours, theirs, batches, autocast)
+    first, *again = (gradients(model, lambda model: ours(model, batches[0]), autocast) for _ in range(4))
+    # PyTorch's convolution gradients in float32 may add in any order.
+    names = [name for name in first if "feature_extractor" not in name]
+    assert all(other[name].equal(first[name]) for other in again for name in names), "a result that moves is a race"
+
+
+def test_new_sizes_need_no_compile_in_training(native, monkeypatch):
+    model, compiles = swapped(stock_model("layer", **BASE, layerdrop=0.0), native).train(), []
+
+    def step(*lengths):
+        batch = ctc_batch(noise(*lengths), native.device)
+        gradients(model, lambda model: model(**batch).loss, torch.bfloat16)
+        native.launches.clear()
+
+    step(8000, 4000)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiles.append(info["repr"]))
+    for trial in range(40):
+        step(*torch.randint(4000, 100_000, (1 + trial % 7,)).tolist())
+    assert not compiles
 
 
 @torch.no_grad()
@@ -133,7 +179,7 @@ def test_a_graph_serves_any_layout_of_its_capacity(native):
     def run(audio, layout):
         x = base.feature_projection(encode_audio(base.feature_extractor.conv_layers, audio, layout))[0]
         x = embed_positions(base.encoder.pos_conv_embed, x, layout, residual=True)
-        return post_norm_layer(base.encoder.layers[0], Stream(x), layout).x
+        return post_norm_layer(base.encoder.layers[0], Stream(x), layout, NO_DROPOUTS).x
 
     captured, other = tables(60_000, 70_000, 70_000), tables(9000, 150_000, 0)
     expected = run(*other)
