@@ -4,9 +4,13 @@ import statistics
 import time
 from itertools import count
 
+import pytest
 import torch
 
 from . import records
+
+cpu = pytest.mark.skipif(torch.cuda.is_available(), reason='hide the GPU with CUDA_VISIBLE_DEVICES=""')
+"""Marks a benchmark of the CPU. Records are filed under the GPU whenever one is visible."""
 
 
 def synchronize():

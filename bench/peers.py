@@ -4,9 +4,7 @@ import copy
 
 import torch
 
-from w2v2_kernels.parity import compare
-
-from .workloads import twin
+from w2v2_kernels.parity import compare, twin
 
 
 def eager(stock):

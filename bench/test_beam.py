@@ -11,10 +11,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import w2v2_kernels as wk
+from w2v2_kernels.parity import twin
 
 from . import speech, workloads
-
-cpu = pytest.mark.skipif(torch.cuda.is_available(), reason='hide the GPU with CUDA_VISIBLE_DEVICES=""')
+from .measure import cpu
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +149,7 @@ def test_cuda_without_lm(race, clips):
 def test_cuda_with_lm(race, arpa, decoder, clips):
     batch, on_cpu = on_gpu(clips), functools.partial(texts, decoder)
     ours = functools.partial(on_cpu, backend="cuda")
-    large = wk.apply(workloads.twin(workloads.stock_model("large", torch.bfloat16, "cuda")))
+    large = wk.apply(twin(workloads.stock_model("large", torch.bfloat16, "cuda")))
     audio = workloads.audio([320 * frames + 80 for frames in batch.lengths], torch.bfloat16, "cuda")
     peers = {"pyctcdecode": pyctcdecode(arpa), "our C++": on_cpu, "large's forward": lambda _: large(*audio)}
     race.run("beam.lm", f"{clips} clips", ours, peers, [batch], differences(ours(batch), on_cpu(batch)), rounds=5)

@@ -4,14 +4,15 @@ import pytest
 import torch
 
 import w2v2_kernels as wk
+from w2v2_kernels.parity import twin
 
 from . import peers, workloads
-from .measure import product_rate
+from .measure import cpu, product_rate
 
 
 def race_model(race, key, name, batch, dtype, device, rivals, **options):
     stock, lengths = workloads.stock_model(name, dtype, device), workloads.samples(batch)
-    model = wk.apply(workloads.twin(stock))
+    model = wk.apply(twin(stock))
     inputs = [workloads.audio(lengths, dtype, device) for _ in range(2)]
 
     # Each length costs the reference a search for convolution algorithms, so three clips stand for all.
@@ -61,9 +62,6 @@ def test_half(race, name, dtype, batch):
 @pytest.mark.parametrize("name", ["base", "large"])
 def test_float32(race, name, batch):
     race_model(race, "model.float32", name, batch, torch.float32, "cuda", lambda *_: {}, rounds=5)
-
-
-cpu = pytest.mark.skipif(torch.cuda.is_available(), reason='hide the GPU with CUDA_VISIBLE_DEVICES=""')
 
 
 @cpu

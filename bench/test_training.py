@@ -9,6 +9,7 @@ import w2v2_kernels as wk
 from w2v2_kernels.parity import compare
 
 from . import workloads
+from .measure import cpu
 
 SETTINGS = {"ctc_loss_reduction": "mean", "layerdrop": 0.0}
 """Layerdrop would give the two sides different work. Dropout and SpecAugment are on, at the config's rates."""
@@ -94,7 +95,7 @@ def test_float32(race, batch):
     race_step(race, "model.float32", case, "large", seconds, torch.float32, "cuda", True, rounds=3)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason='hide the GPU with CUDA_VISIBLE_DEVICES=""')
+@cpu
 @pytest.mark.parametrize(("batch", "clips"), [("mixed", slice(-8, None)), ("grouped", slice(None, None, 5))])
 def test_cpu(race, batch, clips):
     seconds = workloads.SECONDS[batch][clips]

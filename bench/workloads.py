@@ -1,6 +1,5 @@
 """The models and batches that are timed."""
 
-import copy
 import functools
 
 import torch
@@ -43,11 +42,6 @@ def stock_model(name, dtype, device):
     torch.manual_seed(0)
     with torch.device(device):
         return Wav2Vec2ForCTC(Wav2Vec2Config(**MODELS[name])).to(device, dtype).eval().requires_grad_(False)
-
-
-def twin(module):
-    """A copy that shares the weights."""
-    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
 
 
 def samples(batch):

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Wav2Vec2ForCTC, Wav2Vec2Model
 
 from .integrations import apply, explain
-from .parity import Parity, compare
+from .parity import Parity, compare, twin
 from .transcribe import checkpoints
 from .transcribe.sources import read_file
 
@@ -34,8 +34,7 @@ def check(name: checkpoints.Name, device: str | None = None, dtype: str | None =
     config = checkpoints.load_config(name)
     cls = Wav2Vec2ForCTC if "Wav2Vec2ForCTC" in (config.architectures or ()) else Wav2Vec2Model
     stock = checkpoints.load_model(cls, name, config, *where, attn_implementation="sdpa")
-    # The copy shares the weights.
-    ours = apply(copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()}))
+    ours = apply(twin(stock))
     on_gpu = stock.device.type == "cuda"
     hardware = torch.cuda.get_device_name(stock.device) if on_gpu else stock.device
     print(f"{name} as {cls.__name__}, {str(stock.dtype).removeprefix('torch.')}, on {hardware}\n\n{explain(ours)}\n")

@@ -1,10 +1,11 @@
 """The one tolerance rule, for the tests, the benchmarks and `w2v2-kernels check`."""
 
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Clips = Tensor | Sequence[Tensor]
 
@@ -38,3 +39,8 @@ def relative_error(found: Clips, exact: Clips) -> float:
         error += float((one.detach().to(reference) - reference).square().sum())
         size += float(reference.square().sum())
     return (error / size if size else error) ** 0.5
+
+
+def twin(module: nn.Module) -> Any:
+    """A copy that shares the weights, so that one can be swapped and compared with the other."""
+    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
