@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import nn, ops
-    from .ctc import CTCDecoder, LanguageModel, Transcript, Word
+    from .ctc import Character, CTCDecoder, LanguageModel, Transcript, Word
     from .integrations import apply, explain, register, revert
     from .ops import ctc_loss
     from .packing import Audio, Capacity, Layout
@@ -18,6 +18,7 @@ _HOMES = {
     "Audio": "packing",
     "CTCDecoder": "ctc",
     "Capacity": "packing",
+    "Character": "ctc",
     "LanguageModel": "ctc",
     "Layout": "packing",
     "Transcriber": "transcribe",
@@ -33,6 +34,7 @@ __all__ = [
     "Audio",
     "CTCDecoder",
     "Capacity",
+    "Character",
     "LanguageModel",
     "Layout",
     "Transcriber",

@@ -2,6 +2,6 @@
 
 from .decoder import CTCDecoder
 from .language_model import LanguageModel
-from .transcript import Transcript, Word
+from .transcript import Character, Transcript, Word
 
-__all__ = ["CTCDecoder", "LanguageModel", "Transcript", "Word"]
+__all__ = ["CTCDecoder", "Character", "LanguageModel", "Transcript", "Word"]

@@ -7,12 +7,26 @@ from typing import NamedTuple
 
 
 class Word(NamedTuple):
-    """`start` and `end` are seconds into the clip. `confidence` is the probability of the word's least sure token."""
+    """`start` and `end` are seconds into the clip. `confidence` is the probability of the word's least sure token.
+
+    `guessed` marks an aligned word that the model cannot spell, whose times come from its neighbours.
+    """
 
     text: str
     start: float
     end: float
     confidence: float
+    guessed: bool = False
+
+
+class Character(NamedTuple):
+    """One token's text, which is a letter in most vocabularies, and the index of its word."""
+
+    text: str
+    start: float
+    end: float
+    confidence: float
+    word: int
 
 
 class Transcript:
@@ -20,16 +34,19 @@ class Transcript:
 
     Args:
         find_words: Called when `words` is first read. Making them costs more than all the rest of greedy decoding.
+        find_characters: The same for `characters`.
 
     Attributes:
         acoustic_score: From beam search: the natural log of the probability of the alignments that it kept.
         score: That plus the language model's and the hotwords' terms, by which texts are ranked.
         alternatives: The runners-up, from the best down.
+        error: From alignment: why this clip's text could not be aligned. It then has no words.
     """
 
     acoustic_score: float | None = None
     score: float | None = None
     alternatives: Sequence["Transcript"] = ()
+    error: str | None = None
 
     def __init__(
         self,
@@ -37,13 +54,19 @@ class Transcript:
         find_words: Callable[[], Iterable[Word]],
         acoustic_score: float | None = None,
         score: float | None = None,
+        *,
+        find_characters: Callable[[], Iterable[Character]] = tuple,
     ) -> None:
         self.text, self.acoustic_score, self.score = text, acoustic_score, score
-        self._find_words = find_words
+        self._find_words, self._find_characters = find_words, find_characters
 
     @cached_property
     def words(self) -> list[Word]:
         return list(self._find_words())
+
+    @cached_property
+    def characters(self) -> list[Character]:
+        return list(self._find_characters())
 
     @property
     def confidence(self) -> float:
