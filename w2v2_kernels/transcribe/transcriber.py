@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self, overload
 
@@ -45,6 +45,7 @@ class Transcriber:
         model: Any,
         processor: Any,
         *,
+        window: float | None = None,
         batch_frames: int | None = None,
         lm: LanguageModel | Name | None = None,
         beam_width: int | None = None,
@@ -74,6 +75,7 @@ class Transcriber:
         dtype: torch.dtype | str | None = None,
         *,
         target_lang: str | None = None,
+        window: float | None = None,
         batch_frames: int | None = None,
         lm: LanguageModel | Name | bool | None = True,
         beam_width: int | None = None,
@@ -96,7 +98,9 @@ class Transcriber:
             model.load_adapter(target_lang, **hub)
         processor = checkpoints.load_processor(name_or_folder, target_lang, **hub)
         lm = checkpoints.load_own_lm(name_or_folder, target_lang, **hub) if lm is True else LanguageModel.of(lm, **hub)
-        return cls(model, processor, batch_frames=batch_frames, lm=lm, beam_width=beam_width, hotwords=hotwords)
+        return cls(
+            model, processor, window=window, batch_frames=batch_frames, lm=lm, beam_width=beam_width, hotwords=hotwords
+        )
 
     @overload
     def __call__(self, audio: Source) -> Transcript: ...  # type: ignore[overload-overlap]
@@ -117,13 +121,57 @@ class Transcriber:
             transcripts.append(result)
         return transcripts
 
-    def each(self, audio: Source | Iterable[Source]) -> Iterator[Transcript | AudioError]:
+    def each(
+        self,
+        audio: Source | Iterable[Source],
+        *,
+        sampling_rate: int | None = None,
+        progress: Callable[[float], object] | None = None,
+    ) -> Iterator[Transcript | AudioError]:
         """In order and a batch at a time, each input's transcript or the reason why it has none."""
         sources = [audio] if isinstance(audio, _ONE_SOURCE) else audio
         loaded = (load(source, index, self.sampling_rate) for index, source in enumerate(sources))
         for batch in batching.batches(loaded, self._frames, self.batch_frames):
-            results = iter(self._transcribe([item for item in batch if isinstance(item, Clip)]))
+            clips = [item for item in batch if isinstance(item, Clip)]
+            results = iter(self._transcribe(clips))
+            if progress:
+                progress(sum(len(clip.samples) for clip in clips) / self.sampling_rate)
             yield from (next(results) if isinstance(item, Clip) else item for item in batch)
+
+    def align(
+        self,
+        audio: Any,
+        texts: Any,
+        *,
+        sampling_rate: int | None = None,
+        progress: Callable[[float], object] | None = None,
+    ) -> Any:
+        """The times of a text's words in one recording, or of each text's in its own.
+
+        For one recording a failure raises `AudioError`. For many, it gives a transcript with `error` and no words.
+        """
+        if isinstance(audio, _ONE_SOURCE):
+            if (result := self.align([audio], [texts])[0]).error:
+                raise AudioError(result.error)
+            return result
+        return [
+            self._align(load(source, index, self.sampling_rate), text)
+            for index, (source, text) in enumerate(zip(audio, texts, strict=True))
+        ]
+
+    @torch.inference_mode()
+    def _align(self, clip: Clip | AudioError, text: str) -> Transcript:
+        if isinstance(clip, AudioError):
+            failed = Transcript(text, tuple)
+            failed.error = str(clip)
+            return failed
+        audio = batching.pack([clip.samples], input_device(self.model))
+        if self._normalize:
+            batching.normalize_(audio)
+        with _in_eval_mode(self.model):
+            (result,) = self.decoder.align(*packed_logits(self.model, audio), [text])
+        result.error = result.error and f"{clip.name}: {result.error}"
+        return result
 
     def _frames(self, item: Clip | AudioError) -> int:
         """Never zero, so that every batch ends."""
