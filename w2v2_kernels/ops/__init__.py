@@ -5,10 +5,11 @@ and the path for CPUs, `kernels.py` has the Triton code, and `gradients.py` the 
 """
 
 from .activation import activate
-from .attention import attention
+from .attention import RelativeBias, attention
 from .ctc_loss import ctc_loss
 from .dropout import Draws, Dropout
 from .first_conv import ClipAffine, Slab, first_conv, fold_group_norm
+from .gate import relative_gate
 from .greedy import Runs, greedy
 from .layer_norm import Norm, add_layer_norm, layer_norm
 from .linear import feed_forward, linear, qkv_linear
@@ -23,6 +24,7 @@ __all__ = [
     "Dropout",
     "NonFiniteLogits",
     "Norm",
+    "RelativeBias",
     "Runs",
     "Slab",
     "activate",
@@ -38,5 +40,6 @@ __all__ = [
     "mask_lengths",
     "positional_conv",
     "qkv_linear",
+    "relative_gate",
     "strided_conv",
 ]

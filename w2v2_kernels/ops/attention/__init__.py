@@ -6,6 +6,7 @@ from ...packing import Layout
 from .. import backend
 from ..dropout import Dropout
 from . import plain
+from .bias import RelativeBias
 
 MAX_HEAD_SIZE = 128
 """Larger heads take the plain form."""
@@ -19,17 +20,22 @@ def attention(
     scale: float | None = None,
     *,
     dropout: Dropout | None = None,
+    bias: RelativeBias | None = None,
 ) -> Tensor:
     """`softmax(scale * query key') value` within each clip. All four tensors are `[frames, heads, head_size]`.
 
     The operands may be slices of one fused product. `scale` is by default `head_size ** -0.5`. `dropout` acts on the
-    softmax: its row is `frame * heads + head`, and its column is the key's index within the clip.
+    softmax: its row is `frame * heads + head`, and its column is the key's index within the clip. `bias` is added
+    to the scaled scores.
     """
     if query.dim() != 3 or not (query.shape == key.shape == value.shape and query.dtype == key.dtype == value.dtype):
         found = ", ".join(f"{tuple(operand.shape)} {operand.dtype}" for operand in (query, key, value))
         raise ValueError(f"query, key and value must be [frames, heads, head_size] and alike, not {found}")
     layout.check(query)
     scale = query.shape[2] ** -0.5 if scale is None else scale
+    if bias is not None:
+        bias.check(*query.shape[:2])
+        return plain.biased_attention(query, key, value, layout, scale, dropout, bias)
     gpu = backend.choose(query, key, value)
     # The kernel takes the row maximum before it scales, which is only right for a positive scale.
     if isinstance(gpu, str) or query.shape[2] > MAX_HEAD_SIZE or scale <= 0:
