@@ -1,0 +1,35 @@
+"""Each clip's best path through its labels, from the back end that suits the clip."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops import NonFiniteLogits, backend
+from ..ops.align import Clips, Paths
+from . import _native
+
+
+def best_paths(logits: Tensor, frames: np.ndarray, labels: np.ndarray, counts: np.ndarray, blank: int) -> Paths:
+    """For padded or packed `logits`. Clip `i` has the next `counts[i]` of the int32 `labels`, which fit its frames."""
+    ends = frames.cumsum()
+    starts = np.arange(len(frames)) * logits.shape[1] if logits.dim() == 3 else ends - frames
+    clips, rows = Clips(starts, frames, counts.cumsum() - counts, counts), logits.detach().flatten(0, -2)
+    gpu = backend.choose(rows)
+    table = _on_host(rows, clips, labels, blank) if isinstance(gpu, str) else _on_gpu(gpu, rows, clips, labels, blank)
+
+    paths = Paths(table[0], table[1], table[2].view(np.float32))
+    if (broken := (paths.heard == rows.shape[1]).nonzero()[0]).size:
+        clip = int(ends.searchsorted(broken[0], side="right"))
+        raise NonFiniteLogits(clip, int(broken[0] - ends[clip] + frames[clip]))
+    return paths
+
+
+def _on_host(rows: Tensor, clips: Clips, labels: np.ndarray, blank: int) -> np.ndarray:
+    table = np.empty((3, clips.frames.sum()), np.int32)
+    logits = rows.cpu().float().contiguous().numpy()
+    _native.align(logits, np.stack(clips, 1), labels, blank, torch.get_num_threads(), table)
+    return table
+
+
+def _on_gpu(gpu: backend.Gpu, rows: Tensor, clips: Clips, labels: np.ndarray, blank: int) -> np.ndarray:
+    return _on_host(rows, clips, labels, blank)
