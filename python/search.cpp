@@ -1,4 +1,4 @@
-// The beam search: its tables, its options, and one function for both back ends.
+// The beam search: its tables, its options, one function for both back ends, and streams.
 #include "cpu/search.h"
 
 #include <nanobind/nanobind.h>
@@ -105,6 +105,10 @@ nb::tuple flatten(const Results& results) {
                         to_numpy<int32_t>(std::move(runs)));
 }
 
+void require_on_host(const nb::ndarray<nb::ro>& logits) {
+  if (logits.device_type() == nb::device::cuda::value) throw nb::value_error("the logits are not on the host");
+}
+
 nb::tuple search(const Pieces& pieces, const Lexicon* lexicon, const Hotwords* hotwords, const Options& options,
                  const nb::ndarray<nb::ro>& logits, const std::vector<u32>& lengths, int threads, nb::handle device) {
   const Request request{pieces, lexicon, hotwords, options};
@@ -113,11 +117,23 @@ nb::tuple search(const Pieces& pieces, const Lexicon* lexicon, const Hotwords* h
     PythonDevice forwarding(device);
     return flatten(search_on_device(request, batch, forwarding));
   }
-  if (logits.device_type() == nb::device::cuda::value) throw nb::value_error("the logits are not on the host");
+  require_on_host(logits);
   return flatten([&] {
     nb::gil_scoped_release unlocked;
     return search_on_cpu(request, batch, threads);
   }());
+}
+
+void open_stream(Stream* stream, const Pieces& pieces, const Lexicon* lexicon, const Hotwords* hotwords,
+                 const Options& options) {
+  new (stream) Stream({pieces, lexicon, hotwords, options});
+}
+
+void feed(Stream& stream, const nb::ndarray<nb::ro>& logits, u32 frames) {
+  require_on_host(logits);
+  const Batch piece = batch_of(logits, {frames});
+  nb::gil_scoped_release unlocked;
+  stream.feed(piece);
 }
 
 void add_words(Lexicon& lexicon, nb::bytes lines, Column<bool> listed, Column<int64_t> words) {
@@ -151,6 +167,11 @@ void bind_search(nb::module_& module) {
   nb::class_<Pieces>(module, "Pieces").def(nb::init<const std::vector<std::string>&, u32>());
   nb::class_<Lexicon>(module, "Lexicon").def(nb::init<std::shared_ptr<const NgramModel>, bool>()).def("add", add_words);
   nb::class_<Hotwords>(module, "Hotwords").def(nb::init<const std::vector<std::string>&>());
+  nb::class_<Stream>(module, "Stream")
+      .def("__init__", open_stream, "pieces"_a, "lexicon"_a.none(), "hotwords"_a.none(), "options"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def("feed", feed, "logits"_a.noconvert(), "frames"_a)
+      .def("finish", [](Stream& stream) { return flatten({stream.finish()}); });
 
   module.def("search", search, "pieces"_a, "lexicon"_a.none(), "hotwords"_a.none(), "options"_a, "logits"_a.noconvert(),
              "lengths"_a, "threads"_a, "device"_a.none());

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import w2v2_kernels as wk
-from w2v2_kernels.ctc import _native
+from w2v2_kernels.ctc import Word, _native
 
 from .support.beam_rules import assert_same_ranking, ranking
 from .support.spoken import LETTERS, add_lm, frames, say, write_lm
@@ -235,9 +235,9 @@ def test_words_have_the_times_and_confidence_of_the_best_alignment():
     rows = [{"_": 0.9, "a": 0.1}, {"a": 0.8, "_": 0.2}, {"b": 0.7, "a": 0.3}, {"_": 0.9, "b": 0.1}, "|"]
     logits = frames(labels, *rows, {"b": 0.6, "a": 0.4})
     (best,) = wk.CTCDecoder(labels, frame_seconds=0.1).beam(logits, n_best=2)
-    assert best.words == [("ab", 0.1, 0.3, pytest.approx(0.7)), ("b", 0.5, 0.6, pytest.approx(0.6))]
+    assert best.words == [Word("ab", 0.1, 0.3, pytest.approx(0.7)), Word("b", 0.5, 0.6, pytest.approx(0.6))]
     assert best.confidence == pytest.approx(0.65)
-    assert best.alternatives[0].words[1] == ("a", 0.5, 0.6, pytest.approx(0.4))
+    assert best.alternatives[0].words[1] == Word("a", 0.5, 0.6, pytest.approx(0.4))
 
 
 def test_there_are_alternatives_only_on_request(plain):
@@ -328,7 +328,7 @@ def test_results_outlive_their_logits_and_decoder(tmp_path):
     logits = say(LETTERS, "CAT")
     (best,) = wk.CTCDecoder(LETTERS, lm=write_lm(tmp_path / "lm.arpa", WORDS)).beam(logits)
     logits.fill_(torch.nan)
-    assert best.words == [("CAT", 0, 0.1, pytest.approx(1))]
+    assert best.words == [Word("CAT", 0, 0.1, pytest.approx(1))]
 
 
 def test_a_language_model_needs_no_other_library(tmp_path):

@@ -11,6 +11,7 @@ import torch
 from transformers import Wav2Vec2CTCTokenizer, Wav2Vec2PhonemeCTCTokenizer
 
 import w2v2_kernels as wk
+from w2v2_kernels.ctc import Word
 
 from .support.checkpoints import numbered
 
@@ -99,7 +100,7 @@ def test_words_have_times_and_confidence(route):
     probabilities = [[sure if label == best else (1 - sure) / 3 for label in labels] for best, sure in frames]
     logits = torch.tensor([probabilities[::-1], probabilities], device=route.device).log()
     transcript = wk.CTCDecoder(labels, frame_seconds=0.1).greedy(logits)[1]
-    assert transcript.words == [("ab", 0.1, 0.5, pytest.approx(0.7)), ("b", 0.7, 0.8, pytest.approx(0.6))]
+    assert transcript.words == [Word("ab", 0.1, 0.5, pytest.approx(0.7)), Word("b", 0.7, 0.8, pytest.approx(0.6))]
     assert transcript.confidence == pytest.approx(0.65)
     assert str(transcript) == "ab b"
 

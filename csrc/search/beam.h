@@ -10,6 +10,8 @@
 // pool is thinned between them. Real frames are mostly far easier. After a frame with one candidate the whole beam ends
 // in the same token, nothing merges, and a repeat or a blank costs nothing at all.
 //
+// A frame's logits are not read again once it is taken, so a clip may come in pieces.
+//
 // Ties are settled by hashes and never by position, so the result does not depend on the order of the threads.
 #pragma once
 
@@ -18,30 +20,33 @@
 
 namespace w2v2 {
 
-// A frame on which an alignment takes another token than the best. Alignments are stored as chains of these alone.
-struct Detour {
-  u32 previous, frame, token;
-};
-
-// One frame of a finished alignment.
+// One frame of an alignment.
 struct alignas(8) Step {
   u32 token;
   float log_probability;
+};
+
+// A frame on which an alignment takes another token than the best. Alignments are stored as chains of these alone.
+struct alignas(16) Detour {
+  u32 previous, frame;
+  Step step;
 };
 
 struct Scores {
   double acoustic, total;
 };
 
+// What a search keeps of a clip.
+struct Trail {
+  const Frame* frames;
+  Detour* detours;  // With room for `beam_width` more on each frame to be taken that has several candidates.
+};
+
 template <class Team>
 class Beam {
  public:
-  // `detours` has room for `beam_width` on each frame with several candidates.
-  W2V2_INLINE Beam(Team team, const Scorer& scorer, const ClipLogits& logits, Workspace space, Detour* detours)
-      : team_(team), scorer_(scorer), logits_(logits), space_(space), detours_(detours), shared_token_(scorer.blank) {}
-
-  // Writes at most `n_best` results, best first, each with `length` steps in `paths`, and returns their number.
-  W2V2_INLINE u32 search(const Frame* frames, u32 length, Scores* scores, Step* paths) {
+  W2V2_INLINE Beam(Team team, const Scorer& scorer, Workspace space)
+      : team_(team), scorer_(scorer), space_(space), shared_token_(scorer.blank) {
     each(space_.buckets(), [&](u32 bucket) { space_.heads[bucket] = 0; });
     if (team_.rank() == 0) {
       space_.beam[0] = scorer_.start();
@@ -49,20 +54,55 @@ class Beam {
       space_.counters->detours = 0;
     }
     team_.sync();
+  }
 
+  // Goes on up to frame `end` of `trail`. `logits` starts at frame `origin`, and any frames before that which are not
+  // yet taken have one candidate. With `closes`, the clip ends there.
+  W2V2_INLINE void take(const ClipLogits& logits, u32 origin, Trail trail, u32 end, bool closes) {
+    logits_ = logits;
+    origin_ = origin;
+    trail_ = trail;
     const Frame closing{0, 0, scorer_.closing, 1};
-    double greedy = 0;
-    Frame next = length > 0 ? frames[0] : closing;
-    for (u32 index = 0; index <= length; ++index) {
+    Frame next = taken_ < end ? trail.frames[taken_] : closing;
+    for (u32 index = taken_; index < end + closes; ++index) {
       const Frame frame = next;
-      next = index + 1 < length ? frames[index + 1] : closing;
-      greedy -= frame.log_sum;
+      next = index + 1 < end ? trail.frames[index + 1] : closing;
+      greedy_ -= frame.log_sum;
       const bool spells = frame.token != shared_token_ && frame.token != scorer_.blank;
       if (frame.candidates > 1 || shared_token_ == kMixed || spells) advance(frame, index);
       shared_token_ = frame.candidates > 1 ? kMixed : frame.token;
     }
-    return report(frames, length, greedy, scores, paths);
+    taken_ = end;
   }
+
+  // Of a closed clip: writes at most `n_best` results, best first, each with a step for every frame taken in `paths`,
+  // and returns their number.
+  W2V2_INLINE u32 report(Scores* scores, Step* paths) const {
+    const u32 results = smaller(size_, u32(scorer_.options.n_best));
+    for (u32 place = 0; place < results; ++place) {
+      Step* path = paths + u64(place) * taken_;
+      each(taken_, [&](u32 index) { path[index] = {trail_.frames[index].token, -trail_.frames[index].log_sum}; });
+    }
+    team_.sync();
+    each(size_, [&](u32 slot) {
+      const Hypothesis& own = space_.beam[slot];
+      u32 place = 0;
+      for (u32 other = 0; other < size_ && place < results; ++other) {
+        const double lead = space_.beam[other].total() - own.total();
+        place += lead != 0 ? lead > 0 : space_.beam[other].text > own.text;
+      }
+      if (place >= results) return;
+      scores[place] = {greedy_ + own.acoustic, greedy_ + own.total()};
+      for (u32 at = own.detour; at != kNoDetour; at = trail_.detours[at].previous) {
+        paths[u64(place) * taken_ + trail_.detours[at].frame] = trail_.detours[at].step;
+      }
+    });
+    return results;
+  }
+
+  // The hypotheses in the workspace's `beam`.
+  W2V2_INLINE u32 size() const { return size_; }
+  W2V2_INLINE u32 taken() const { return taken_; }
 
  private:
   static constexpr u32 kMixed = ~0u;
@@ -74,10 +114,11 @@ class Beam {
 
   W2V2_INLINE Tally& tally() const { return space_.counters->tallies[turn_]; }
   W2V2_INLINE u32 width() const { return scorer_.options.beam_width; }
+  W2V2_INLINE Row row(u32 index) const { return logits_[index - origin_]; }
   W2V2_INLINE static u64 id_of(u64 text, u32 token) { return hash_step(text, token + 256); }
 
   W2V2_INLINE void advance(const Frame& frame, u32 index) {
-    if (frame.candidates > 1) list_tokens(frame, logits_[index]);
+    if (frame.candidates > 1) list_tokens(frame, row(index));
     pooled_ = 0;
     bar_ = 0;
     float best = 0;
@@ -87,7 +128,7 @@ class Beam {
       if (pooled_ + columns * size_ > space_.capacity) thin_pool();
 
       const auto token = [&](u32 column) { return first + column ? space_.tokens[first + column] : frame.token; };
-      const auto loss = [&](u32 token) { return token == frame.token ? 0 : frame.loss(logits_[index][token]); };
+      const auto loss = [&](u32 token) { return token == frame.token ? 0 : frame.loss(row(index)[token]); };
       if (frame.candidates > 1 || may_merge(scorer_.piece(frame.token))) {
         team_.each_pair(columns, size_, [&](u32 pair, u32 column, u32 parent) { link(pair, parent, token(column)); });
         team_.sync();
@@ -259,7 +300,8 @@ class Beam {
       space_.beam[slot] = hypothesis;
       if (hypothesis.token == frame.token) return;
       const u32 detour = team_.increment(&space_.counters->detours);
-      detours_[detour] = {hypothesis.detour, index, hypothesis.token};
+      const Step step{hypothesis.token, frame.loss(row(index)[hypothesis.token]) - frame.log_sum};
+      trail_.detours[detour] = {hypothesis.detour, index, step};
       space_.beam[slot].detour = detour;
     });
     team_.sync();
@@ -267,41 +309,18 @@ class Beam {
     turn_ ^= 1;
   }
 
-  W2V2_INLINE u32 report(const Frame* frames, u32 length, double greedy, Scores* scores, Step* paths) const {
-    const u32 results = smaller(size_, u32(scorer_.options.n_best));
-    for (u32 place = 0; place < results; ++place) {
-      Step* path = paths + u64(place) * length;
-      each(length, [&](u32 index) { path[index] = {frames[index].token, -frames[index].log_sum}; });
-    }
-    team_.sync();
-    each(size_, [&](u32 slot) {
-      const Hypothesis& own = space_.beam[slot];
-      u32 place = 0;
-      for (u32 other = 0; other < size_ && place < results; ++other) {
-        const double lead = space_.beam[other].total() - own.total();
-        place += lead != 0 ? lead > 0 : space_.beam[other].text > own.text;
-      }
-      if (place >= results) return;
-      scores[place] = {greedy + own.acoustic, greedy + own.total()};
-      for (u32 at = own.detour; at != kNoDetour; at = detours_[at].previous) {
-        const Detour detour = detours_[at];
-        const Frame frame = frames[detour.frame];
-        const float loss = frame.loss(logits_[detour.frame][detour.token]);
-        paths[u64(place) * length + detour.frame] = {detour.token, loss - frame.log_sum};
-      }
-    });
-    return results;
-  }
-
   static constexpr u16 kDropped = 0xffff;
 
   const Team team_;
   const Scorer& scorer_;
-  const ClipLogits logits_;
   const Workspace space_;
-  Detour* const detours_;
 
   // Every thread has its own copy of these, and all copies are equal.
+  ClipLogits logits_{};
+  Trail trail_{};
+  u32 origin_ = 0;        // The frame at which `logits_` starts.
+  u32 taken_ = 0;         // Frames so far.
+  double greedy_ = 0;     // The log-probability of their best tokens.
   u32 shared_token_;      // The token that the whole beam ends in, whatever its hypotheses say, or `kMixed`.
   u32 size_ = 1;          // Of the beam.
   u32 pooled_ = 0;        // The size of the pool at the last barrier.

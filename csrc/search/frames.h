@@ -38,7 +38,7 @@ struct ClipLogits {
   u32 frames;
   int tokens;
   Format format;
-  bool probabilities;
+  bool probabilities = true;  // Until a frame shows otherwise.
 
   W2V2_INLINE Row operator[](u32 frame) const { return {data + frame * frame_bytes, format, probabilities}; }
 };
@@ -115,7 +115,7 @@ W2V2_INLINE void read_frames(Team team, ClipLogits& logits, u32 blank, float tok
                              Extent* extent) {
   if (team.rank() == 0) *extent = {0, kNoFrame};
   team.sync();
-  logits.probabilities = holds_probabilities(team, logits);
+  logits.probabilities = logits.probabilities && holds_probabilities(team, logits);
 
   u32 end = 0;
   for (u32 index = team.rank() / team.lanes(); index < logits.frames; index += team.size() / team.lanes()) {

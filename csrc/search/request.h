@@ -65,7 +65,7 @@ struct Result {
 // For each clip, its results from the best down.
 using Results = std::vector<std::vector<Result>>;
 
-// One clip's results, from what `Beam::search` wrote.
+// One clip's results, from what `Beam::report` wrote.
 std::vector<Result> collect(u32 results, const Scores* scores, const Step* paths, u32 length, u32 blank);
 
 }  // namespace w2v2

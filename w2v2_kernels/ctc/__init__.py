@@ -2,6 +2,7 @@
 
 from .decoder import CTCDecoder
 from .language_model import LanguageModel
+from .stream import Stream
 from .transcript import Character, Transcript, Word
 
-__all__ = ["CTCDecoder", "Character", "LanguageModel", "Transcript", "Word"]
+__all__ = ["CTCDecoder", "Character", "LanguageModel", "Stream", "Transcript", "Word"]

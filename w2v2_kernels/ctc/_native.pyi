@@ -42,6 +42,13 @@ class Lexicon:
 class Hotwords:
     def __init__(self, words: Sequence[str]) -> None: ...
 
+class Stream:
+    def __init__(
+        self, pieces: Pieces, lexicon: Lexicon | None, hotwords: Hotwords | None, options: Options
+    ) -> None: ...
+    def feed(self, logits: Any, frames: int) -> None: ...
+    def finish(self) -> tuple[list[int], np.ndarray, np.ndarray, np.ndarray]: ...
+
 class BrokenFrame(ValueError): ...
 
 def search(
@@ -57,3 +64,5 @@ def search(
     """Each clip's first result; `[results, 2]` scores; each result's first run; `[runs, 4]`, as `w2v2::Run`."""
 
 def kernel_sources() -> dict[str, bytes]: ...
+def align(logits: np.ndarray, clips: np.ndarray, labels: np.ndarray, blank: int, threads: int, out: np.ndarray) -> None:
+    """`clips` is `[clips, 4]`, as `ops.align.Clips`. Fills `out`, `[3, frames]`, as `ops.align.Paths`."""

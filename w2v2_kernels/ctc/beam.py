@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from . import _native, cuda
 from .language_model import LanguageModel
 from .options import to_native
 from .spelling import Speller
+from .transcript import Transcript
 from .vocabulary import Vocabulary
 
 _NATIVE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -31,6 +33,21 @@ class Found(NamedTuple):
     offsets: list[int]
     scores: np.ndarray
     runs: Runs
+
+    @classmethod
+    def of(cls, offsets: list[int], scores: np.ndarray, run_offsets: np.ndarray, runs: np.ndarray) -> Self:
+        """From the native core's arrays."""
+        tokens, starts, ends, confidences = runs.T
+        return cls(offsets, scores, Runs(run_offsets, tokens, starts, ends, confidences.view(np.float32)))
+
+    def transcripts(self, vocabulary: Vocabulary, frame_seconds: float) -> list[Transcript]:
+        """Each clip's best, with the others as its alternatives."""
+        results = vocabulary.transcripts(self.runs, frame_seconds, squeeze=True)
+        for result, scores in zip(results, self.scores.tolist(), strict=True):
+            result.acoustic_score, result.score = scores
+        for best, end in pairwise(self.offsets):
+            results[best].alternatives = results[best + 1 : end]
+        return [results[best] for best in self.offsets[:-1]]
 
 
 class BeamSearch:
@@ -54,34 +71,51 @@ class BeamSearch:
         threads: int | None = None,
         **options: Any,
     ) -> Found:
+        request = self._request(hotwords, backend, threads, **options)
+        # The CUDA back end has not been measured faster at any size, so it runs only when it is named.
+        device = cuda.Device(logits.device, self._mirrors) if backend == "cuda" else None
+        rows = _rows(logits, device.where if device else "cpu")
+        try:
+            return Found.of(*_native.search(*request, rows, lengths, threads or torch.get_num_threads(), device))
+        except _native.BrokenFrame as error:
+            raise NonFiniteLogits(*error.args) from None
+
+    def stream(self, hotwords: Iterable[str] | None, **options: Any) -> "BeamStream":
+        return BeamStream(_native.Stream(*self._request(hotwords, **options)))
+
+    def _request(
+        self, hotwords: Iterable[str] | None, backend: str | None = None, threads: int | None = None, **options: Any
+    ) -> tuple[_native.Pieces, _native.Lexicon | None, _native.Hotwords | None, _native.Options]:
         settings = to_native(self._lm.weights if self._lm else {}, options)
         boosted = self._hotwords(words) if (words := joined(hotwords)) else None
         if threads is not None and not (isinstance(threads, int | np.integer) and threads > 0):
             raise ValueError(f"threads must be a positive integer, not {threads!r}")
         if backend not in (None, "cpu", "cuda"):
             raise ValueError(f'backend must be "cpu" or "cuda", not {backend!r}')
-        # The CUDA back end has not been measured faster at any size, so it runs only when it is named.
-        device = cuda.Device(logits.device, self._mirrors) if backend == "cuda" else None
+        return self._pieces, self._lexicon, boosted, settings
 
-        logits = logits.detach().to(device.where if device else "cpu")
-        if logits.dtype not in _NATIVE_DTYPES:
-            logits = logits.float()
-        rows = to_dlpack(logits if logits.stride(-1) == 1 else logits.contiguous())
+
+class BeamStream:
+    """One clip's search, which waits between pieces. It runs on the host, whose bits both back ends give."""
+
+    def __init__(self, native: _native.Stream) -> None:
+        self._native = native
+
+    def feed(self, logits: Tensor) -> None:
         try:
-            offsets, scores, run_offsets, runs = _native.search(
-                self._pieces,
-                self._lexicon,
-                boosted,
-                settings,
-                rows,
-                lengths,
-                threads or torch.get_num_threads(),
-                device,
-            )
+            self._native.feed(_rows(logits, "cpu"), len(logits))
         except _native.BrokenFrame as error:
             raise NonFiniteLogits(*error.args) from None
-        tokens, starts, ends, confidences = runs.T
-        return Found(offsets, scores, Runs(run_offsets, tokens, starts, ends, confidences.view(np.float32)))
+
+    def finish(self, vocabulary: Vocabulary, frame_seconds: float) -> Transcript:
+        return Found.of(*self._native.finish()).transcripts(vocabulary, frame_seconds)[0]
+
+
+def _rows(logits: Tensor, device: torch.device | str) -> Any:
+    logits = logits.detach().to(device)
+    if logits.dtype not in _NATIVE_DTYPES:
+        logits = logits.float()
+    return to_dlpack(logits if logits.stride(-1) == 1 else logits.contiguous())
 
 
 def joined(hotwords: Iterable[str] | None) -> str:

@@ -1,8 +1,7 @@
 """`CTCDecoder`: a vocabulary, a language model if there is one, and the ways to decode logits with them."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import cached_property
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -12,11 +11,13 @@ from torch import Tensor
 from .. import ops
 from ..ops.logits import check_logits, frame_counts
 from ..packing import Layout, Lengths
-from . import drop_in, pretrained
-from .beam import BeamSearch, Found
+from . import aligning, drop_in, pretrained
+from .arrays import Array, as_tensor
+from .beam import BeamSearch, BeamStream, Found, joined
 from .language_model import LanguageModel
 from .options import BeamOptions, to_native
 from .pretrained import Name
+from .stream import GreedyStream, Stream
 from .tokenizer import describe, load_tokenizer
 from .transcript import Transcript
 from .vocabulary import Vocabulary
@@ -24,8 +25,7 @@ from .vocabulary import Vocabulary
 FRAME_SECONDS = 0.02
 """Wav2Vec2's 320 samples at 16 kHz."""
 
-Logits = Tensor | np.ndarray
-_TORCH_FLOATS = (np.float32, np.float16, np.float64)
+Logits = Array
 
 
 class CTCDecoder:
@@ -104,11 +104,8 @@ class CTCDecoder:
             logits: `[clips, frames, tokens]`, or packed `[frames, tokens]`. Log-probabilities serve as well.
             lengths: The frames in each clip, by default all. For packed logits, their layout.
         """
-        runs = ops.greedy(self._checked(logits, lengths), lengths, self.vocabulary.blank)
-        return [
-            Transcript(text, partial(self.vocabulary.words, runs, clip, self.frame_seconds))
-            for clip, text in enumerate(self.vocabulary.texts(runs))
-        ]
+        runs = ops.greedy(self._tensor(logits), lengths, self.vocabulary.blank)
+        return self.vocabulary.transcripts(runs, self.frame_seconds)
 
     def beam(
         self,
@@ -131,14 +128,43 @@ class CTCDecoder:
         logits = self._checked(logits, lengths)
         counts = frame_counts(logits, lengths)
         found = self._search(logits, counts, hotwords, beam_width=beam_width, n_best=n_best, **options)
-        texts = self.vocabulary.texts(found.runs, squeeze=True)
-        results = [
-            Transcript(text, partial(self.vocabulary.words, found.runs, result, self.frame_seconds), *scores)
-            for result, (text, scores) in enumerate(zip(texts, found.scores.tolist(), strict=True))
-        ]
-        for best, end in pairwise(found.offsets):
-            results[best].alternatives = results[best + 1 : end]
-        return [results[best] for best in found.offsets[:-1]]
+        return found.transcripts(self.vocabulary, self.frame_seconds)
+
+    def stream(
+        self,
+        beam_width: int | None = None,
+        hotwords: Iterable[str] | None = None,
+        n_best: int = 1,
+        *,
+        greedy: bool = False,
+        **options: Unpack[BeamOptions],
+    ) -> Stream:
+        """Decode one recording whose logits arrive in pieces, to what `beam` would give for the whole of it.
+
+        Args:
+            greedy: Decode as `greedy` does, which takes no other argument.
+            others: As for `beam`. The search runs in the thread that feeds it, whatever `backend` and `threads` say.
+        """
+        decoding: GreedyStream | BeamStream
+        if not greedy:
+            decoding = self._search.stream(hotwords, beam_width=beam_width, n_best=n_best, **options)
+        elif n_best != 1 or joined(hotwords) or any(value is not None for value in (beam_width, *options.values())):
+            raise ValueError("greedy decoding takes none of the options of beam search")
+        else:
+            decoding = GreedyStream(self.vocabulary.blank)
+        return Stream(decoding, self._checked_clip, self.vocabulary, self.frame_seconds)
+
+    def align(self, logits: Logits, lengths: Lengths | Layout | None, texts: Iterable[str]) -> list[Transcript]:
+        """The times of each clip's known text, on the likeliest path that spells it.
+
+        A text that cannot be aligned gives a transcript with an `error` and no words.
+
+        Args:
+            logits, lengths: As for `greedy`.
+            texts: One for each clip, as people write it. Its words are what white space separates.
+        """
+        logits = self._checked(logits, lengths)
+        return aligning.align(self.vocabulary, logits, frame_counts(logits, lengths), texts, self.frame_seconds)
 
     def batch_decode(
         self,
@@ -220,15 +246,20 @@ class CTCDecoder:
         return self._search(rows, counts, beam_width=width, n_best=n_best, worst_alignment=True, **options)
 
     def _checked_clip(self, logits: Logits) -> Tensor:
-        if (logits := _as_tensor(logits)).dim() != 2:
+        if (logits := as_tensor(logits)).dim() != 2:
             raise ValueError(f"one clip's logits must be [frames, tokens], not {tuple(logits.shape)}")
         return self._checked(logits[None], None)[0]
 
     def _checked(self, logits: Logits, lengths: Lengths | Layout | None) -> Tensor:
-        logits = _as_tensor(logits)
+        logits = self._tensor(logits)
+        check_logits(logits, lengths, self.vocabulary.blank)
+        return logits
+
+    def _tensor(self, logits: Logits) -> Tensor:
+        """Known to go with the vocabulary, unless `check_logits` would refuse it."""
+        logits = as_tensor(logits)
         if logits.dim() > 1 and logits.is_floating_point():
             self.vocabulary.check(logits.shape[-1])
-        check_logits(logits, lengths, self.vocabulary.blank)
         return logits
 
     @cached_property
@@ -238,12 +269,3 @@ class CTCDecoder:
     def __getstate__(self) -> dict[str, Any]:
         """The native tables are made again on first use."""
         return {name: value for name, value in vars(self).items() if name != "_search"}
-
-
-def _as_tensor(logits: Logits) -> Tensor:
-    if isinstance(logits, Tensor):
-        return logits
-    # PyTorch takes neither read-only arrays nor negative strides, nor floats such as `longdouble` and JAX's bfloat16.
-    array = np.asarray(logits)
-    foreign = array.dtype not in _TORCH_FLOATS and "float" in array.dtype.name
-    return torch.from_numpy(np.require(array, np.float32 if foreign else None, ["C", "W"]))

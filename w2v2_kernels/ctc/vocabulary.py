@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
 
 from ..ops import Runs
-from .transcript import Word
+from .transcript import Character, Transcript, Word
 
 WORD_START = "▁"
 """SentencePiece's mark on a token that opens a word."""
 _CONTINUATION = "##"
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
+_STRETCH = re.compile(r"(\s+)|(\S+)")
 _UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
 
 
@@ -66,6 +67,17 @@ class Vocabulary:
         texts = ("".join(pieces[first:end]) for first, end in pairwise(runs.offsets.tolist()))
         return [self._tidy(" ".join(text.split()) if squeeze else text.strip()) for text in texts]
 
+    def transcripts(self, runs: Runs, frame_seconds: float, squeeze: bool = False) -> list[Transcript]:
+        words, characters = self.words, self.characters
+        return [
+            Transcript(
+                text,
+                partial(words, runs, clip, frame_seconds),
+                find_characters=partial(characters, runs, clip, frame_seconds),
+            )
+            for clip, text in enumerate(self.texts(runs, squeeze))
+        ]
+
     def word_spans(self, runs: Runs, clip: int) -> tuple[list[str], list[int], list[int], list[float]]:
         """The words of a clip, their first frames, the frames after their last, and their confidences."""
         own = slice(*runs.offsets[clip : clip + 2].tolist())
@@ -87,11 +99,27 @@ class Vocabulary:
 
     def words(self, runs: Runs, clip: int, frame_seconds: float) -> Iterator[Word]:
         for text, start, end, confidence in zip(*self.word_spans(runs, clip), strict=True):
-            yield Word(text, round(start * frame_seconds, 6), round(end * frame_seconds, 6), confidence)
+            yield Word(text, *_seconds(start, end, frame_seconds), confidence)
+
+    def characters(self, runs: Runs, clip: int, frame_seconds: float) -> Iterator[Character]:
+        """One for each run that writes letters. A token with a space inside gives one to each of its words."""
+        own = slice(*runs.offsets[clip : clip + 2].tolist())
+        columns = self._pieces.take(runs.tokens[own]), runs.starts[own], runs.ends[own], runs.confidences[own]
+        word, between_words = -1, True
+        for piece, start, end, confidence in zip(*(column.tolist() for column in columns), strict=True):
+            for space, letters in _STRETCH.findall(piece):
+                if letters:
+                    word += between_words
+                    yield Character(self._tidy(letters), *_seconds(start, end, frame_seconds), confidence, word)
+                between_words = bool(space)
 
     @cached_property
     def _lengths(self) -> np.ndarray:
         return np.array([len(piece) for piece in self._pieces])
+
+
+def _seconds(start: int, end: int, frame_seconds: float) -> tuple[float, float]:
+    return round(start * frame_seconds, 6), round(end * frame_seconds, 6)
 
 
 def _spell(labels: Sequence[str], word_delimiter: str | None) -> list[str]:
