@@ -15,7 +15,9 @@ from .support.beam_cases import CASES, Case, beam, exactly
 from .support.spoken import LETTERS, frames, say, write_lm
 
 MIXED = "probabilities but for one frame"
-SOUND = {name: case for name, case in CASES.items() if not case.broken and name != MIXED}
+# The logits of the other open with frames of zeros and a one, which pass for probabilities.
+AMBIGUOUS = {MIXED, "ties, worst alignment"}
+SOUND = {name: case for name, case in CASES.items() if not case.broken and name not in AMBIGUOUS}
 BOTH_WAYS = pytest.mark.parametrize("greedy", [True, False], ids=["greedy", "beam"])
 
 
@@ -31,9 +33,7 @@ def test_beam_search_gives_the_same_bits_wherever_the_seams_are(name, tmp_path):
     decoder, logits, hotwords = case.decoder(tmp_path), case.logits[0, : case.lengths[0]], case.words[: case.hotwords]
     [whole] = decoder.beam(logits[None], hotwords=hotwords, **case.options)
     for size in (1, 7, 1000):
-        # Tied logits can open with a frame that, alone, passes for probabilities.
-        pieces = logits.tensor_split(list(range(3, len(logits), size)))
-        found = streamed(decoder.stream(hotwords=hotwords, **case.options), pieces)
+        found = streamed(decoder.stream(hotwords=hotwords, **case.options), logits.split(size))
         assert exactly([found]) == exactly([whole])
         assert found.characters == whole.characters
 
