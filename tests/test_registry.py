@@ -10,6 +10,7 @@ from transformers import Wav2Vec2ForCTC
 
 import w2v2_kernels as wk
 
+from .support.families import VARIANTS, member
 from .support.models import (
     assert_as_alone,
     assert_as_batched,
@@ -20,6 +21,7 @@ from .support.models import (
     noise,
     stock_model,
 )
+from .support.spying import packed_runs
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +56,17 @@ def test_use_kernels_on_every_head(native, head, tmp_path):
     stock.save_pretrained(tmp_path)
     model = cls.from_pretrained(tmp_path, use_kernels=True, device_map=native.device)
     assert_as_alone(call(model, clips)[0], stock, clips)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_use_kernels_in_every_family(native, variant, tmp_path):
+    stock, clips = member(variant, layerdrop=0.0, mask_time_prob=0.0), noise(2000, 900)
+    stock.save_pretrained(tmp_path)
+    model = type(stock).from_pretrained(tmp_path, use_kernels=True, device_map=native.device)
+    with packed_runs() as runs:
+        assert_as_alone(call(model, clips).logits, stock, clips)
+        call(model.train(), clips)
+    assert runs == [False, False, True, True]
 
 
 def test_loading_for_a_gpu_does_not_reach_for_the_hub(stock, tmp_path, monkeypatch):

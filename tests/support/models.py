@@ -31,17 +31,19 @@ def config(kind="group", **overrides):
 
 def stock_model(kind="group", cls=Wav2Vec2ForCTC, **overrides):
     """A stock model in eval mode. Built from a config, it is one that `use_kernels` never touches."""
-    return perturb(cls(config(kind, **overrides))).eval()
+    return perturb(cls(cls.config_class(**TINY | KINDS[kind] | overrides))).eval()
 
 
 def perturb(module):
     """Fresh norms and biases are ones and zeros, and fresh attention is flat. All would hide mistakes."""
     with torch.no_grad():
         for name, parameter in module.named_parameters():
-            if parameter.dim() == 1 or "original0" in name:
+            if parameter.dim() == 1 or "original0" in name or "rel_pos" in name:
                 parameter += 0.2 * torch.randn_like(parameter)
             elif name.endswith(("_proj.weight", "_dense.weight", "projection.weight", "lm_head.weight")):
                 parameter.normal_(std=parameter.shape[1] ** -0.5)
+            elif "rel_attn_embed" in name:
+                parameter.normal_()
     return module
 
 

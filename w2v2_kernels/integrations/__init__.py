@@ -1,4 +1,4 @@
-"""Everything that knows transformers."""
+"""Everything that knows transformers or torchaudio."""
 
 from .registry import register
 from .report import explain

@@ -8,13 +8,15 @@ from torch import Tensor
 from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
 from ..packing import Layout, upload
+from .families import family_of
 
 
 def spec_augment(model: Any, x: Tensor, layout: Layout, width: int, mask_time_indices: Tensor | None) -> Tensor:
     """`width` is that of the padded batch. The lengths are on the host, so nothing here waits for the GPU."""
     config, lengths = model.config, np.array(layout.lengths)
     real = np.arange(width) < lengths[:, None]
-    if getattr(model._mask_hidden_states, "__func__", None) is not stock.Wav2Vec2Model._mask_hidden_states:
+    (cls,) = family_of(model).classes("Model")
+    if getattr(model._mask_hidden_states, "__func__", None) is not cls._mask_hidden_states:
         # Someone's own masking expects rows, and writes in place.
         rows = layout.unpack(x, width).clone()
         return layout.pack(model._mask_hidden_states(rows, mask_time_indices, layout.mask(width)))

@@ -1,15 +1,17 @@
-"""The `forward` of a swapped `Wav2Vec2Model`: the one module that sees both the waveform and its mask."""
+"""The `forward` of a swapped base model: the one module that sees both the waveform and its mask."""
 
 from typing import Any
 
 from torch import Tensor
-from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
+from transformers.modeling_outputs import BaseModelOutput, Wav2Vec2BaseModelOutput
 from transformers.utils.generic import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
 
 from .. import ops
+from ..nn.unpadded import is_exporting
 from ..packing import Audio
-from . import stages
+from . import exporting, stages
+from .families import family_of
 from .options import Options
 from .stages import Frames
 
@@ -26,19 +28,22 @@ class Call:
     frames: tuple[int, ...] = ()
     """Set by the base model: each clip's output frames."""
 
-    def __init__(self, lengths: tuple[int, ...], mask_time_indices: Tensor | None = None) -> None:
+    def __init__(self, lengths: Any, mask_time_indices: Tensor | None = None) -> None:
         self.lengths, self.mask_time_indices = lengths, mask_time_indices
 
 
-def read_lengths(input_values: Tensor, attention_mask: Tensor | None) -> tuple[int, ...]:
-    """Each clip's length in samples."""
+def read_lengths(input_values: Tensor, attention_mask: Tensor | None) -> Any:
+    """Each clip's length in samples: a tuple, or for an exporter a tensor or None."""
+    if is_exporting():
+        return exporting.lengths_of(attention_mask)
     if not isinstance(input_values, Tensor) or input_values.dim() != 2:
         found = tuple(input_values.shape) if isinstance(input_values, Tensor) else type(input_values).__name__
         raise ValueError(f"input_values must be a tensor of shape [clips, samples], not {found}")
     clips, samples = input_values.shape
     if attention_mask is None:
         return (samples,) * clips
-    if attention_mask.shape != input_values.shape:
+    # SpeechBrain's masks end with the longest clip. One that is far shorter than the audio counts frames, by mistake.
+    if attention_mask.shape[:-1] != (clips,) or not samples // 100 <= attention_mask.shape[1] <= samples:
         raise ValueError(
             f"attention_mask must have the shape of input_values, {(clips, samples)}, not {tuple(attention_mask.shape)}"
         )
@@ -47,7 +52,7 @@ def read_lengths(input_values: Tensor, attention_mask: Tensor | None) -> tuple[i
 
 def encode(model: Any, input_values: Tensor, call: Call, **kwargs: Any) -> tuple[Frames, Frames]:
     """The last hidden states and the normalised features, packed."""
-    padded = Options.of(model).group_norm == "padded" and model.config.feat_extract_norm == "group"
+    padded = Options.of(model).group_norm == "padded" and family_of(model).has_group_norm(model)
     audio = Audio.from_rows(input_values, None if padded else call.lengths)
     samples = input_values.shape[1]
     return stages.run(model, audio, samples, lengths=call.lengths, mask_time_indices=call.mask_time_indices, **kwargs)
@@ -61,13 +66,14 @@ def forward(
     mask_time_indices: Tensor | None = None,
     w2v2_call: Call | None = None,
     **kwargs: Any,
-) -> Wav2Vec2BaseModelOutput:
+) -> BaseModelOutput | Wav2Vec2BaseModelOutput:
     call = w2v2_call or Call(read_lengths(input_values, attention_mask), mask_time_indices)
-    stages_out: list[Frames] = []
+    stages_out: list[Any] = []
     output = _record(self, input_values, call, stages_out, return_dict=True, **kwargs)
     hidden, features = stages_out
     if w2v2_call:
-        w2v2_call.real, w2v2_call.frames = hidden.mask(), hidden.layout.lengths
+        w2v2_call.real = hidden.mask()
+        w2v2_call.frames = hidden.layout.lengths if isinstance(hidden, Frames) else ()
     # Layers that ran as stock modules leave values in the padding.
     if (output.hidden_states or output.attentions) and (real := features.mask()) is not None:
         if output.hidden_states:
@@ -78,9 +84,14 @@ def forward(
 
 
 @capture_outputs(tie_last_hidden_states=False)
-def _record(self: Any, input_values: Tensor, call: Call, frames: list[Frames], **kwargs: Any) -> Any:
-    frames += encode(self, input_values, call, **kwargs)
+def _record(self: Any, input_values: Tensor, call: Call, frames: list[Any], **kwargs: Any) -> Any:
+    if is_exporting():
+        frames += exporting.run(self, input_values, call.lengths, call.mask_time_indices, **kwargs)
+    else:
+        frames += encode(self, input_values, call, **kwargs)
     hidden, features = frames
+    if not family_of(self).returns_features:
+        return BaseModelOutput(last_hidden_state=hidden.rows())
     return Wav2Vec2BaseModelOutput(last_hidden_state=hidden.rows(), extract_features=features.rows())
 
 

@@ -13,26 +13,32 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..nn.unpadded import is_exporting
 from .options import Options
 
+UNCOMPILED = "a swapped model is fused already, and chooses its route from hooks and lengths on the host"
 _OURS: set[Callable] = set()
 _REPLACED = "_w2v2_replaced_forward"
 
 
-def stand_in(cls: type[nn.Module], ours: Callable, *, whole: bool) -> Callable:
-    """A `forward` for instances of `cls` that runs `ours`. It has the stock signature, which `Trainer` reads."""
+def stand_in(cls: type[nn.Module], ours: Callable, *, whole: bool, exports: bool = False) -> Callable:
+    """A `forward` for instances of `cls` that runs `ours`. It has the stock signature, which `Trainer` reads.
+
+    Exporters get the stock one, unless ours `exports`.
+    """
+    later = list(inspect.signature(cls.forward).parameters)[4:]
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if (whole and not Options.of(self).whole) or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if (whole and not Options.of(self).whole) or (not exports and is_exporting()):
             return stock_forward(self)(*args, **kwargs)
-        return ours(self, *args, **kwargs)
+        # The families agree on three arguments, and differ in those after them.
+        return ours(self, *args[:3], **dict(zip(later, args[3:], strict=False)), **kwargs)
 
     # Not `functools.wraps`: accelerate takes its wrapper off by following `__wrapped__` to the end.
     forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
     forward.__doc__ = cls.forward.__doc__
     _OURS.add(forward)
-    # Lengths are Python values here, which a compiler or a tracer would turn into constants.
-    return torch.compiler.disable(forward)
+    return torch.compiler.disable(forward, reason=UNCOMPILED)
 
 
 def stock_forward(module: nn.Module) -> Callable:

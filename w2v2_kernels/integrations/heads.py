@@ -8,17 +8,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Wav2Vec2ForCTC
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils.generic import can_return_tuple
 
 from .. import ops
 from ..nn.feature_encoder import count_frames
 from ..nn.fusing import dropout_rate, has_hooks, obstacle, project
+from ..nn.unpadded import is_exporting
 from ..packing import Layout, Lengths
 from . import stages
 from .base_model import Call, encode, read_lengths, zero_padding
 from .binding import foreign_forward, is_whole, stock_forward
+from .families import family_of
 
 NOT_BLANK = -1e4
 """In padded frames, the logit of every token but the blank, whose logit is 0."""
@@ -30,14 +31,14 @@ def _head(forward: Callable) -> Callable:
 
     @wraps(forward)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return packed(self, *args, **kwargs) if is_whole(self.wav2vec2) else stock_forward(self)(*args, **kwargs)
+        return packed(self, *args, **kwargs) if is_whole(self.base_model) else stock_forward(self)(*args, **kwargs)
 
     return checked
 
 
 def _stock(self: Any, input_values: Tensor, mask: Tensor | None, call: Call, **kwargs: Any) -> Any:
     # Stock adds the mask up in its own dtype, which goes wrong in half precision.
-    mask = None if mask is None else mask != 0
+    mask = None if mask is None else (mask != 0).int() if is_exporting() else mask != 0
     return stock_forward(self)(input_values, mask, w2v2_call=call, return_dict=True, **kwargs)
 
 
@@ -48,22 +49,22 @@ def ctc(
     call = Call(read_lengths(input_values, attention_mask), kwargs.get("mask_time_indices"))
     extras = any(stages.asks_for(self, kwargs, output) for output in ("output_hidden_states", "output_attentions"))
     # A loss function that the user has set expects stock's arguments.
-    theirs = labels if hasattr(self, "_loss_function") else None
+    theirs = labels if hasattr(self, "_loss_function") or is_exporting() else None
     # Fetching the labels later would wait for the whole forward pass.
     ours = None if labels is None or theirs is not None else labels.cpu()
-    if theirs is None and not extras and not ctc_obstacle(self):
-        hidden, _ = encode(self.wav2vec2, input_values, call)
+    if theirs is None and not (extras or is_exporting() or ctc_obstacle(self)):
+        hidden, _ = encode(self.base_model, input_values, call)
         dropout = ops.Draws(hidden.packed.device)(dropout_rate(self.dropout))
         logits = hidden.holding(project(self.lm_head, ops.activate(hidden.packed, dropout=dropout)))
         dense = logits.layout.is_dense(logits.width)
-        rows = logits.rows(None if dense else _blank_row(self, logits.packed))
+        rows = logits.rows(None if dense else blank_row(logits.packed, self.config.pad_token_id))
         # The loss keeps the packed logits, and users may edit the rows in place.
         rows = rows.clone() if dense and ours is not None else rows
         return CausalLMOutput(loss=_ctc_loss(self, logits.packed, logits.layout, ours), logits=rows)
     output = _stock(self, input_values, attention_mask, call, labels=theirs, **kwargs)
     if call.real is not None:
         real = call.real[:, :, None].to(output.logits.device)
-        output.logits = output.logits.where(real, _blank_row(self, output.logits))
+        output.logits = output.logits.where(real, blank_row(output.logits, self.config.pad_token_id))
     return output if ours is None else replace(output, loss=_ctc_loss(self, output.logits, call.frames, ours))
 
 
@@ -82,17 +83,17 @@ def _ctc_loss(model: Any, logits: Tensor, lengths: Layout | Lengths, labels: Ten
 
 def ctc_obstacle(model: Any) -> str | None:
     """Why the CTC head has to run on padded rows."""
-    if has_hooks(model.wav2vec2) or "_hf_hook" in model.wav2vec2.__dict__:
-        return "wav2vec2 has a hook"
-    if foreign_forward(model) or type(model).forward is not Wav2Vec2ForCTC.forward:
+    if has_hooks(model.base_model) or "_hf_hook" in model.base_model.__dict__:
+        return f"{model.base_model_prefix} has a hook"
+    if foreign_forward(model) or type(model).forward is not family_of(model).classes("ForCTC")[0].forward:
         return "the model has a forward of its own"
     return obstacle({"dropout": model.dropout, "lm_head": model.lm_head})
 
 
-def _blank_row(model: Any, logits: Tensor) -> Tensor:
+def blank_row(logits: Tensor, blank: int | None) -> Tensor:
     """A confident blank, because users and pipelines decode the whole rectangle."""
     token = torch.arange(logits.shape[-1], device=logits.device)
-    return torch.where(token == (model.config.pad_token_id or 0), 0.0, NOT_BLANK).to(logits.dtype)
+    return torch.where(token == (blank or 0), 0.0, NOT_BLANK).to(logits.dtype)
 
 
 @_head
@@ -130,7 +131,7 @@ def x_vector(
         spread = [
             (kernel - 1, dilation) for kernel, dilation in zip(config.tdnn_kernel, config.tdnn_dilation, strict=True)
         ]
-        hop = stages.samples_per_output(self.wav2vec2)
+        hop = stages.samples_per_output(self.base_model)
         forgotten = sum(taps * (dilation - 1) for taps, dilation in spread)
         attention_mask = F.pad(attention_mask[:, forgotten * hop :], (0, min(forgotten * hop, input_values.shape[1])))
         frames = self._get_feat_extract_output_lengths(torch.tensor(call.lengths)).tolist()
@@ -153,7 +154,7 @@ def pre_training(
     call = Call(read_lengths(input_values, attention_mask), counted)
     if counted is None and attention_mask is not None and sampled_negative_indices is None:
         # With no time mask, stock takes the perplexity over every frame.
-        geometry = stages.conv_geometry(self.wav2vec2)
+        geometry = stages.conv_geometry(self.base_model)
         width, *frames = (count_frames(length, *geometry) for length in (input_values.shape[1], *call.lengths))
         counted = (torch.arange(width) < torch.tensor(frames)[:, None]).to(input_values.device)
     kwargs |= {"mask_time_indices": counted, "sampled_negative_indices": sampled_negative_indices}

@@ -1,14 +1,13 @@
 """Running one encoder layer on packed frames, checkpointed and sharded as the model asks."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
 
 from ..nn.encoder_layer import Dropouts, Stream, is_fully_fused, post_norm_layer, pre_norm_layer
 from ..nn.recomputing import recomputed
@@ -16,33 +15,42 @@ from ..ops import Draws
 from ..packing import Layout
 from . import sharding
 from .binding import bind, stand_in, stock_forward
+from .families import Family
 
 _CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
 """Older releases of transformers checkpoint a layer's call, and newer ones its class's `forward`."""
 
 
-def run(layer: Any, stream: Stream, layout: Layout, draws: Draws) -> Stream:
+def run(family: Family, layer: Any, stream: Stream, layout: Layout, draws: Draws) -> Stream:
     sharded = sharding.is_sharded(layer)
     inner = sharding.unwrap(layer) if sharded else layer
-    step = pre_norm_layer if isinstance(inner, stock.Wav2Vec2EncoderLayerStableLayerNorm) else post_norm_layer
+    step = pre_norm_layer if family.is_pre_norm(inner) else post_norm_layer
     dropouts = Dropouts.of(inner, draws)
-    if sharded:
-        # The weights exist only during a call of the module, so it is called, and its `forward` takes the step.
-        bind(inner, _FORWARD)
-        return Stream(layer(stream.total(), w2v2_step=lambda x: step(inner, Stream(x), layout, dropouts).total()))
-    if not _is_checkpointed(layer):
+    if not (sharded or _is_checkpointed(layer)):
         return step(layer, stream, layout, dropouts)
-    x, update, dropout = stream
+
+    # The closures must not hold the stream's tensors, which a checkpoint may offload.
+    dropout = stream.dropout
 
     # Reentrant checkpointing sees only the tensors that are arguments and results by themselves.
-    def unpacked(x: Tensor, update: Tensor | None) -> tuple:
-        return tuple(step(layer, Stream(x, update, dropout), layout, dropouts))
+    def unpacked(x: Tensor, update: Tensor | None, table: Tensor | None) -> tuple:
+        return tuple(step(inner, Stream(x, update, dropout, table), layout, dropouts))
 
-    return Stream(*_checkpointing(layer)(unpacked, x, update))
+    def whole(x: Tensor, table: Tensor | None) -> tuple:
+        out = Stream(*unpacked(x, None, table))
+        return out.total(), out.table
+
+    if not sharded:
+        return Stream(*_checkpointing(layer)(unpacked, stream.x, stream.update, stream.table))
+    # The weights exist only during a call of the module, so it is called, and its `forward` takes the step.
+    cls: Any = sharding.own_class(inner)
+    bind(inner, _stand_in(cls))
+    x, table = layer(stream.total(), stream.table, w2v2_step=whole)
+    return Stream(x, table=table)
 
 
 def _is_checkpointed(layer: Any) -> bool:
-    return layer.training and layer.gradient_checkpointing and torch.is_grad_enabled()
+    return layer.training and getattr(layer, "gradient_checkpointing", False) and torch.is_grad_enabled()
 
 
 def _checkpointing(layer: Any) -> Callable:
@@ -56,8 +64,10 @@ def _forward(self: Any, hidden_states: Tensor, *args: Any, w2v2_step: Callable |
     if w2v2_step is None:
         return stock_forward(self)(hidden_states, *args, **kwargs)
     if _is_checkpointed(self) and not _CALL_CHECKPOINTS:
-        return self._gradient_checkpointing_func(w2v2_step, hidden_states)
-    return w2v2_step(hidden_states)
+        return self._gradient_checkpointing_func(w2v2_step, hidden_states, *args)
+    return w2v2_step(hidden_states, *args)
 
 
-_FORWARD = stand_in(stock.Wav2Vec2EncoderLayer, _forward, whole=False)
+@cache
+def _stand_in(cls: Any) -> Callable:
+    return stand_in(cls, _forward, whole=False)

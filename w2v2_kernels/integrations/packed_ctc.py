@@ -12,17 +12,17 @@ from . import heads, stages
 
 
 def packed_logits(model: Any, audio: Audio) -> tuple[Tensor, Layout]:
-    """`[frames, tokens]` from a `Wav2Vec2ForCTC`, swapped or not, and where each clip's frames are."""
+    """`[frames, tokens]` from a CTC model, swapped or not, and where each clip's frames are."""
     if heads.ctc_obstacle(model):
         return _clip_by_clip(model, audio)
     samples = max(audio.lengths)
-    hidden, _ = stages.run(model.wav2vec2, audio, samples, output_attentions=False, output_hidden_states=False)
+    hidden, _ = stages.run(model.base_model, audio, samples, output_attentions=False, output_hidden_states=False)
     return project(model.lm_head, hidden.packed), hidden.layout
 
 
 def _clip_by_clip(model: Any, audio: Audio) -> tuple[Tensor, Layout]:
     """A head that we do not know may mix frames, so it gets no more than one clip."""
-    geometry = stages.conv_geometry(model.wav2vec2)
+    geometry = stages.conv_geometry(model.base_model)
     nothing = audio.samples.new_zeros(0, model.config.vocab_size, dtype=model.dtype)
     logits = [
         model(audio.clip(clip)[None].to(model.dtype))[0][0].to(nothing.device)

@@ -18,7 +18,7 @@ _REQUESTS = {cls: partial(forward) for cls, forward in WHOLE.items()}
 
 
 def register(*, group_norm: GroupNorm = "clip") -> None:
-    """Have `from_pretrained(..., use_kernels=True)` swap our kernels into every Wav2Vec2 model of this process.
+    """Have `from_pretrained(..., use_kernels=True)` swap our kernels into every model of our families in this process.
 
     `attn_implementation="w2v2_kernels"` then swaps attention alone. `group_norm` is as for `apply`.
     """

@@ -5,15 +5,17 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
-from transformers import Wav2Vec2ForCTC
 
-from ..nn.fusing import LINEARS, is_gelu, is_linear, obstacle
+from ..nn.attention import reads_weights
+from ..nn.fusing import LINEARS, is_gelu, is_linear
 from ..ops import backend
 from ..ops.attention import MAX_HEAD_SIZE
 from ..ops.first_conv import MAX_TAPS
-from . import heads, routes
+from . import heads, parts, routes, torchaudio
 from .binding import is_bound, is_whole
+from .families import CTC_MODELS, TORCHAUDIO, family_of
 from .registry import ATTENTION
+from .stages import asks_for
 from .swap import base_models
 
 _STOCK = "it is not swapped"
@@ -39,38 +41,37 @@ def explain(model: nn.Module, *, output_attentions: bool | None = None) -> Repor
     """Which back end each part of `model` takes, and why."""
     report = Report()
     for base in base_models(model):
-        attentions = base.config.output_attentions if output_attentions is None else output_attentions
+        attentions = asks_for(base, {}, "output_attentions") if output_attentions is None else output_attentions
         report += (_whole if is_whole(base) else _by_parts)(base, bool(attentions))
     for head in model.modules():
-        if isinstance(head, Wav2Vec2ForCTC):
+        if isinstance(head, CTC_MODELS):
             blocked = heads.ctc_obstacle(head) or (None if is_whole(head) else _STOCK)
             report.append(_part("lm_head", head.lm_head, blocked))
     return report
 
 
 def _whole(model: Any, attentions: bool) -> Iterator[Part]:
-    encoder, blocked = model.encoder, routes.encoder(model, attentions)
-    yield _part("feature_encoder", model.feature_extractor, routes.feature_encoder(model))
-    yield _part("feature_projection", model.feature_projection, routes.feature_projection(model))
+    family = family_of(model)
+    outer = torchaudio.encoder_obstacle(model) if family is TORCHAUDIO else None
+    encoder, blocked = family.encoder(model), outer or routes.encoder(family, model, attentions)
+    yield _part("feature_encoder", model.feature_extractor, routes.feature_encoder(family, model))
+    yield _part("feature_projection", family.projection(model), outer or routes.feature_projection(family, model))
     yield _part("positional_conv", encoder.pos_conv_embed, blocked)
-    obstacles = [blocked or routes.layer(layer) for layer in encoder.layers]
+    obstacles = [blocked or routes.layer(family, layer) for layer in encoder.layers]
     yield from _per_layer("attention", encoder.layers, obstacles)
     yield from _per_layer("feed_forward", encoder.layers, obstacles)
-    if model.adapter is not None:
+    if "adapter" in model._modules:
         yield Part("adapter", "stock", "it has no kernel, and runs with the padding hidden from it")
 
 
 def _by_parts(model: Any, attentions: bool) -> Iterator[Part]:
-    features, encoder = model.feature_extractor, model.encoder
+    features, encoder = model.feature_extractor, family_of(model).encoder(model)
     positions = encoder.pos_conv_embed
     yield _part("feature_encoder", features, routes.children(features) if is_bound(features) else _STOCK)
     yield Part("feature_projection", "stock", _STOCK)
-    yield _part("positional_conv", positions, obstacle(positions._modules) if is_bound(positions) else _STOCK)
-    blocked = None
-    if not (is_bound(encoder) or model.config._attn_implementation == ATTENTION):
-        blocked = _STOCK
-    elif attentions:
-        blocked = routes.ATTENTIONS
+    yield _part("positional_conv", positions, routes.children(positions) if is_bound(positions) else _STOCK)
+    swapped = is_bound(encoder) or (hasattr(model, "config") and model.config._attn_implementation == ATTENTION)
+    blocked = parts.attention_obstacle(encoder, attentions) if swapped else _STOCK
     yield from _per_layer("attention", encoder.layers, [blocked] * len(encoder.layers))
     yield Part("feed_forward", "stock", _STOCK)
 
@@ -103,5 +104,6 @@ def _part(name: str, module: Any, blocked: str | None) -> Part:
         if slot in ("activation", "intermediate_act_fn") and not is_gelu(child):
             notes.append(f"{type(child).__name__} is not fused")
         elif slot in LINEARS and not is_linear(child):
-            notes.append(f"{slot} is wrapped, and is called as a module")
+            use = "as in stock only its weight is read" if reads_weights(module) else "is called as a module"
+            notes.append(f"{slot} is wrapped, and {use}")
     return Part(name, "pytorch" if isinstance(gpu, str) else "triton", "; ".join(dict.fromkeys(notes)))

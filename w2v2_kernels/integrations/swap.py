@@ -1,52 +1,55 @@
 """`apply` and `revert`: swapping one model's modules, in place."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
-from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
+from transformers import PreTrainedModel
 
-from . import base_model, heads, parts
+from . import base_model, heads, parts, torchaudio
 from .binding import bind, foreign_forward, stand_in, unbind
+from .families import TORCHAUDIO, TRANSFORMERS, every, family_of, is_base_model
 from .options import GroupNorm, Options
 
 Model = TypeVar("Model", bound=nn.Module)
 Forwards = dict[type[nn.Module], Callable]
 
 
-def _stand_ins(forwards: Forwards, *, whole: bool = False) -> Forwards:
-    return {cls: stand_in(cls, forward, whole=whole) for cls, forward in forwards.items()}
+def _stand_ins(
+    classes: Iterable[type[nn.Module]], ours: Callable, *, whole: bool = False, exports: bool = False
+) -> Forwards:
+    return {cls: stand_in(cls, ours, whole=whole, exports=exports) for cls in classes}
 
 
-WHOLE = _stand_ins(
-    {
-        stock.Wav2Vec2Model: base_model.forward,
-        stock.Wav2Vec2ForCTC: heads.ctc,
-        stock.Wav2Vec2ForSequenceClassification: heads.sequence_classification,
-        stock.Wav2Vec2ForAudioFrameClassification: heads.frame_classification,
-        stock.Wav2Vec2ForXVector: heads.x_vector,
-        stock.Wav2Vec2ForPreTraining: heads.pre_training,
-    },
-    whole=True,
-)
+WHOLE = {
+    **_stand_ins(every("Model"), base_model.forward, whole=True, exports=True),
+    **_stand_ins(every("ForCTC"), heads.ctc, whole=True, exports=True),
+    **_stand_ins(every("ForSequenceClassification"), heads.sequence_classification, whole=True, exports=True),
+    **_stand_ins(every("ForAudioFrameClassification"), heads.frame_classification, whole=True, exports=True),
+    **_stand_ins(every("ForXVector"), heads.x_vector, whole=True),
+    # UniSpeech's heads of this name compute no loss.
+    **_stand_ins(TRANSFORMERS["wav2vec2"].classes("ForPreTraining"), heads.pre_training, whole=True),
+}
 PARTS = {
-    "feature_encoder": _stand_ins({stock.Wav2Vec2FeatureEncoder: parts.feature_encoder}),
-    "positional_conv": _stand_ins({stock.Wav2Vec2PositionalConvEmbedding: parts.positional_conv}),
-    "attention": _stand_ins(
-        {
-            stock.Wav2Vec2Attention: parts.attention,
-            stock.Wav2Vec2Encoder: parts.encoder,
-            stock.Wav2Vec2EncoderStableLayerNorm: parts.encoder,
-        }
-    ),
+    "feature_encoder": _stand_ins(every("FeatureEncoder"), parts.feature_encoder),
+    "positional_conv": _stand_ins(every("PositionalConvEmbedding"), parts.positional_conv),
+    "attention": _stand_ins(every("Attention"), parts.attention)
+    | _stand_ins(every("Encoder EncoderStableLayerNorm"), parts.encoder),
 }
 
 
+@cache
+def _torchaudio() -> Forwards:
+    return _stand_ins(TORCHAUDIO.classes(TORCHAUDIO.model), torchaudio.forward, whole=True, exports=True)
+
+
 def apply(model: Model, parts: str | Iterable[str] | None = None, *, group_norm: GroupNorm = "clip") -> Model:
-    """Swap our kernels into a transformers Wav2Vec2 model, in place, and return it. A later call replaces this one.
+    """Swap our kernels into every model of the Wav2Vec2 family inside `model`, in place, and return it.
 
     The model keeps its class, its Parameters and its state dict. With an attention mask, each row of its output is
-    then what the stock model gives for that clip alone.
+    then what the stock model gives for that clip alone. A later call replaces this one.
 
     Args:
         parts: Swap only these of "feature_encoder", "positional_conv" and "attention". The batch then stays padded,
@@ -61,7 +64,13 @@ def apply(model: Model, parts: str | Iterable[str] | None = None, *, group_norm:
             raise ValueError(f"parts must be among {list(PARTS)}, not {unknown}")
         forwards = {cls: forward for name in names for cls, forward in PARTS[name].items()}
     for base in base_models(model):
-        if options.whole and (type(base).forward is not stock.Wav2Vec2Model.forward or foreign_forward(base)):
+        family = family_of(base)
+        if family is TORCHAUDIO:
+            if not options.whole:
+                raise ValueError("a torchaudio model is swapped whole: leave `parts` out")
+            forwards = forwards | _torchaudio()
+        (cls,) = family.classes(family.model)
+        if options.whole and (type(base).forward is not cls.forward or foreign_forward(base)):
             raise TypeError(
                 f"this {type(base).__name__} has a forward of its own, which packing would bypass. "
                 "Swap `parts` only or, if accelerate has wrapped it, call `apply` before `prepare`"
@@ -72,8 +81,10 @@ def apply(model: Model, parts: str | Iterable[str] | None = None, *, group_norm:
             # A head with a `forward` of its own keeps it.
             if isinstance(module, cls) and type(module).forward is cls.forward:
                 bind(module, forward)
-        if isinstance(module, tuple(WHOLE)):
+        if _has_options(module):
             options.set_on(module)
+        if _has_stock_extract_features(module):
+            module.__dict__["extract_features"] = MethodType(torchaudio.extract_features, module)
     return model
 
 
@@ -81,14 +92,32 @@ def revert(model: Model) -> Model:
     """Make `model` stock again, whether `apply` or `use_kernels=True` swapped it, and return it."""
     for module in model.modules():
         unbind(module)
-        if isinstance(module, tuple(WHOLE)):
+        if _has_options(module):
             Options(whole=False).set_on(module)
+        if getattr(module.__dict__.get("extract_features"), "__func__", None) is torchaudio.extract_features:
+            del module.__dict__["extract_features"]
     return model
 
 
+def _has_options(module: nn.Module) -> bool:
+    return isinstance(module, tuple(WHOLE)) or is_base_model(module)
+
+
+def _has_stock_extract_features(module: Any) -> bool:
+    if family_of(module) is not TORCHAUDIO or not is_base_model(module):
+        return False
+    stock: Any = TORCHAUDIO.classes(TORCHAUDIO.model)[0]
+    return getattr(module.extract_features, "__func__", None) is stock.extract_features
+
+
 def base_models(model: nn.Module) -> list[Any]:
-    """Every `Wav2Vec2Model` in `model`, which must hold one."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    if found := [module for module in modules if isinstance(module, stock.Wav2Vec2Model)]:
+    """Every model of our families in `model`, which must hold one."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    if found := list(filter(is_base_model, modules)):
         return found
-    raise TypeError(f"{type(model).__name__} is not a transformers Wav2Vec2 model, and holds none")
+    inner = sorted({type(module).__name__ for module in modules[1:] if isinstance(module, PreTrainedModel)})
+    name = type(model).__name__ + (f" (with {', '.join(inner)})" if inner else "")
+    raise TypeError(
+        f"{name} is not supported. It must be or hold "
+        f"one of {', '.join(cls.__name__ for cls in every('Model'))}, or torchaudio's Wav2Vec2Model"
+    )

@@ -10,23 +10,40 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.backend import needs_grad
 from ..packing import Layout
+from . import relative_bias
 from .fusing import is_linear, project
 
 
-def self_attention(module: Any, x: Tensor, layout: Layout, dropout: ops.Dropout | None = None) -> Tensor:
-    """Projections, attention and output projection for packed `x`. `module` has the attributes of `Attention`."""
+def self_attention(
+    module: Any, x: Tensor, layout: Layout, dropout: ops.Dropout | None = None, table: Tensor | None = None
+) -> Tensor:
+    """Projections, attention and output projection for packed `x`.
+
+    `module` has the attributes of `Attention`, or is WavLM's, and `table` is then that of its relative bias.
+    """
     query, key, value = _project_heads(module, x)
-    attended = ops.attention(query, key, value, layout, module.scaling, dropout=dropout)
-    return project(module.out_proj, attended.flatten(1))
+    bias = None if table is None else relative_bias.gated(module, x, table)
+    scale = module.__dict__.get("scaling")
+    attended = ops.attention(query, key, value, layout, scale, dropout=dropout, bias=bias).flatten(1)
+    out = module._modules.get("attention", module).out_proj
+    return ops.linear(attended, out.weight, out.bias) if reads_weights(module) else project(out, attended)
+
+
+def reads_weights(module: Any) -> bool:
+    """WavLM's attention never calls its linear layers, so a wrapper around one has no effect."""
+    return "num_buckets" in module.__dict__
 
 
 def _project_heads(module: Any, x: Tensor) -> list[Tensor]:
-    linears = module.q_proj, module.k_proj, module.v_proj
     projected: Sequence[Tensor]
-    if all(map(is_linear, linears)):
-        projected = ops.qkv_linear(x, [linear.weight for linear in linears], [linear.bias for linear in linears])
+    if (joined := module._modules.get("attention")) is not None:
+        projected = ops.linear(x, joined.in_proj_weight, joined.in_proj_bias).chunk(3, 1)
     else:
-        projected = [project(linear, x) for linear in linears]
+        linears = module.q_proj, module.k_proj, module.v_proj
+        if reads_weights(module) or all(map(is_linear, linears)):
+            projected = ops.qkv_linear(x, [one.weight for one in linears], [one.bias for one in linears])
+        else:
+            projected = [project(linear, x) for linear in linears]
     return [part.unflatten(1, (-1, module.head_dim)) for part in projected]
 
 

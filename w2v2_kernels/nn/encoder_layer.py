@@ -7,16 +7,21 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.backend import autocast_dtype
 from ..packing import Layout
+from . import relative_bias
 from .attention import self_attention
-from .fusing import dropout_rate, is_gelu, is_linear, project
+from .fusing import activation_of, dropout_rate, is_gelu, is_linear, project
 
 
 class Stream(NamedTuple):
-    """The residual stream, `x + dropout(update)`. The sum is left to the next norm, which reads both anyway."""
+    """The residual stream, `x + dropout(update)`. The sum is left to the next norm, which reads both anyway.
+
+    WavLM's first layer also hands on the `table` of its relative bias.
+    """
 
     x: Tensor
     update: Tensor | None = None
     dropout: ops.Dropout | None = None
+    table: Tensor | None = None
 
     def total(self) -> Tensor:
         return self.x if self.update is None else self.x + ops.activate(self.update, dropout=self.dropout)
@@ -62,31 +67,42 @@ def is_fully_fused(layer: Any) -> bool:
     if (adapter := layer._modules.get("adapter_layer")) is not None:
         parts += tuple(adapter._modules.values())
     return is_gelu(block.intermediate_act_fn) and all(
-        type(part) in (nn.Linear, nn.LayerNorm, nn.ReLU) for part in parts
+        type(part) in (nn.Linear, nn.LayerNorm, nn.ReLU, nn.Embedding) for part in parts
     )
 
 
 def post_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:
     x = stream.total()
-    update = self_attention(layer.attention, x, layout, dropouts.weights)
+    update, table = _attend(layer.attention, x, layout, dropouts.weights, stream.table)
     x = Stream(x, update, dropouts.attended).norm(layer.layer_norm)
     update = _feed_forward(layer.feed_forward, x, dropouts.activations)
-    return Stream(Stream(x, update, dropouts.output).norm(layer.final_layer_norm))
+    return Stream(Stream(x, update, dropouts.output).norm(layer.final_layer_norm), table=table)
 
 
 def pre_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:
     x, normed = stream.and_norm(layer.layer_norm)
-    stream = Stream(x, self_attention(layer.attention, normed, layout, dropouts.weights), dropouts.attended)
-    x, normed = stream.and_norm(layer.final_layer_norm)
-    stream = Stream(x, _feed_forward(layer.feed_forward, normed, dropouts.activations), dropouts.output)
-    if (adapter := layer.adapter_layer) is None:
+    update, table = _attend(layer.attention, normed, layout, dropouts.weights, stream.table)
+    x, normed = Stream(x, update, dropouts.attended).and_norm(layer.final_layer_norm)
+    stream = Stream(x, _feed_forward(layer.feed_forward, normed, dropouts.activations), dropouts.output, table)
+    if (adapter := layer._modules.get("adapter_layer")) is None:
         return stream
     x, normed = stream.and_norm(adapter.norm)
-    return Stream(x, project(adapter.linear_2, project(adapter.linear_1, normed, adapter.act_fn)))
+    return Stream(x, project(adapter.linear_2, project(adapter.linear_1, normed, adapter.act_fn)), table=table)
+
+
+def _attend(
+    attention: Any, x: Tensor, layout: Layout, dropout: ops.Dropout | None, table: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    table = relative_bias.own_table(attention) if table is None else table
+    return self_attention(attention, x, layout, dropout, table), table
 
 
 def _feed_forward(block: Any, x: Tensor, dropout: ops.Dropout | None) -> Tensor:
-    first, second, activation = block.intermediate_dense, block.output_dense, block.intermediate_act_fn
+    first, second, activation = (
+        block.intermediate_dense,
+        block.output_dense,
+        activation_of(block, "intermediate_act_fn"),
+    )
     if is_linear(first) and is_linear(second) and is_gelu(activation):
         return ops.feed_forward(x, (first.weight, second.weight), (first.bias, second.bias), dropout=dropout)
     return project(second, ops.activate(project(first, x, activation), dropout=dropout))

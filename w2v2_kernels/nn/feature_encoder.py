@@ -14,7 +14,7 @@ from ..ops.first_conv import prepare_first_conv
 from ..ops.strided_conv.plain import laid
 from ..packing import Audio, Layout, Lengths
 from . import config as configs
-from .fusing import is_gelu, obstacle
+from .fusing import activation_of, is_gelu, obstacle
 from .unpadded import Unpadded
 
 CPU_SLAB = 240
@@ -68,7 +68,7 @@ def encode_audio(layers: Any, audio: Audio, layout: Layout, *, checkpoint: bool 
     size, gpu = _slab_size(weight.device), backend.choose(audio.samples, weight)
     if checkpoint and size > CPU_SLAB:
         size //= 4  # Whole waves of tiles in all but the last layers, and a fraction of a fine-tuning batch.
-    if isinstance(gpu, str) or not all(is_gelu(layer.activation) for layer in layers):
+    if isinstance(gpu, str) or not all(is_gelu(activation_of(layer)) for layer in layers):
         # PyTorch's own backward passes would carry one clip's NaN to the next, through the frames that straddle them.
         weights = [one.contiguous() for one in weights]
         clips = [_encode(layers, weights, *alone, size, True, checkpoint) for alone in _each_clip(audio, layout)]
@@ -115,13 +115,14 @@ def _encode(
 ) -> Tensor:
     """In slabs of `size` slots. `weights` are the later layers', taps first."""
     first, *later = layers
-    weight, stride, norm, gelu = first.conv.weight, first.conv.stride[0], first.layer_norm, is_gelu(first.activation)
+    weight, stride, norm, activation = first.conv.weight, first.conv.stride[0], first.layer_norm, activation_of(first)
+    gelu = is_gelu(activation)
     if isinstance(norm, nn.GroupNorm):
         norm = ops.fold_group_norm(audio, weight, stride, first.layer_norm)
     first_conv = prepare_first_conv(audio, layout, weight, first.conv.bias, stride, norm, gelu=gelu)
 
     def encode_slab(slab: ops.Slab, *weights: Tensor) -> Tensor:
-        x = first_conv(slab) if gelu else first.activation(first_conv(slab))
+        x = first_conv(slab) if gelu else activation(first_conv(slab))
         for layer, weight in zip(later, weights, strict=True):
             x = _strided_layer(layer, weight, x)
         return x
@@ -156,7 +157,7 @@ def _slab_size(device: torch.device) -> int:
 
 
 def _strided_layer(layer: Any, weight: Tensor, x: Tensor) -> Tensor:
-    conv, norm, activation = layer.conv, layer._modules.get("layer_norm"), layer.activation
+    conv, norm, activation = layer.conv, layer._modules.get("layer_norm"), activation_of(layer)
     gelu = is_gelu(activation)
     x = ops.strided_conv(x, weight, conv.bias, conv.stride[0], gelu=gelu and norm is None)
     if norm is not None:
@@ -213,7 +214,7 @@ class FeatureEncoder(nn.Module):
             return encode_rows(self.conv_layers, input_values, lengths)
         audio = Audio.from_rows(input_values, lengths)
         x = audio.to_rows(input_values.shape[1]).to(next(self.parameters()).dtype)[:, None]
-        with Unpadded(x.shape[2], audio.lengths) as unpadded:
+        with Unpadded(x.shape[2], torch.tensor(audio.lengths)) as unpadded:
             for layer in self.conv_layers:
                 x = layer(x)
         return unpadded.zero_padding(x)

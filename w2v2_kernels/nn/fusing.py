@@ -17,7 +17,12 @@ Children = Mapping[str, nn.Module | None]
 Forwards = dict[str, tuple[Callable, ...]]
 
 _NORMS = (nn.LayerNorm.forward, nn.GroupNorm.forward)
-FUSED: Forwards = {"conv": (nn.Conv1d.forward,), "layer_norm": _NORMS, "final_layer_norm": _NORMS, "norm": _NORMS}
+FUSED: Forwards = {
+    "conv": (nn.Conv1d.forward,),
+    **dict.fromkeys(("layer_norm", "final_layer_norm", "norm"), _NORMS),
+    "gru_rel_pos_linear": (nn.Linear.forward,),
+    "rel_attn_embed": (nn.Embedding.forward,),
+}
 """By attribute name, the children that are always fused and the `forward` they must have. Others can be called."""
 
 LINEARS = frozenset(
@@ -29,10 +34,10 @@ LINEARS = frozenset(
 _DROPOUTS = frozenset({"dropout", "intermediate_dropout", "output_dropout"})
 
 
-def obstacle(children: Children, fused: Forwards = FUSED, skip: str = "") -> str | None:
+def obstacle(children: Children, fused: Forwards = FUSED, skip: nn.Module | None = None) -> str | None:
     """Why these modules, or some below them, have to be called as usual. None if nothing is in the way."""
     for name, module in children.items():
-        if module is None or name == skip:
+        if module is None or module is skip:
             continue
         if type(module) is nn.ModuleList:
             reason = next(filter(None, (obstacle({name: item}, fused) for item in module)), None)
@@ -77,6 +82,11 @@ def is_recorder(hook: Callable) -> bool:
 def dropout_rate(module: Any) -> float:
     """Of a dropout that is no obstacle."""
     return getattr(module, "p", 0) if module.training else 0
+
+
+def activation_of(module: nn.Module, name: str = "activation") -> Callable[[Tensor], Tensor]:
+    """torchaudio's modules hold none, and call GELU."""
+    return module._modules.get(name) or module.__dict__.get(name, F.gelu)
 
 
 def is_gelu(activation: Any) -> bool:

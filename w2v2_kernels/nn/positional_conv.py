@@ -8,17 +8,42 @@ from torch.nn.utils.parametrizations import _WeightNorm, weight_norm
 from .. import ops
 from ..packing import Layout, Lengths
 from . import config as configs
-from .fusing import is_gelu, obstacle
+from .fusing import activation_of, is_gelu, obstacle
 
 
 def embed_positions(module: Any, x: Tensor, layout: Layout, *, residual: bool) -> Tensor:
-    """The embedding of packed `x`, plus `x` if asked. `module` has a `conv` and an `activation`."""
-    conv, gelu = module.conv, is_gelu(module.activation)
+    """The embedding of packed `x`, plus `x` if asked.
+
+    `module` has a `conv` and perhaps HuBERT's `batch_norm` before it, or else data2vec's stack of `layers`.
+    """
+    children = module._modules
+    if "layers" in children:
+        out = _stack(module.layers, x, layout)
+    else:
+        activation, batch_norm = activation_of(module), children.get("batch_norm")
+        gelu = is_gelu(activation)
+        fused = residual and gelu and batch_norm is None
+        out = _convolve(module.conv, x if batch_norm is None else batch_norm(x), layout, gelu, fused)
+        if fused:
+            return out
+        out = out if gelu else activation(out)
+    return x + out if residual else out
+
+
+def _stack(layers: Any, x: Tensor, layout: Layout) -> Tensor:
+    """Convolution, a norm with no parameters, and the activation, several times over."""
+    ones, zeros = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
+    for layer in layers:
+        gelu = is_gelu(layer.activation)
+        x = _convolve(layer.conv, x, layout, False, False)
+        x = ops.layer_norm(x, ops.Norm(ones, zeros, layer.layer_norm.eps), gelu=gelu)
+        x = x if gelu else layer.activation(x)
+    return x
+
+
+def _convolve(conv: Any, x: Tensor, layout: Layout, gelu: bool, residual: bool) -> Tensor:
     weight, magnitude = _weight_and_magnitude(conv)
-    out = ops.positional_conv(x, layout, weight, conv.bias, magnitude=magnitude, gelu=gelu, residual=gelu and residual)
-    if gelu:
-        return out
-    return x + module.activation(out) if residual else module.activation(out)
+    return ops.positional_conv(x, layout, weight, conv.bias, magnitude=magnitude, gelu=gelu, residual=residual)
 
 
 def embed_rows(module: Any, rows: Tensor, lengths: Lengths | None = None) -> Tensor:

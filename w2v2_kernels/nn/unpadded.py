@@ -1,6 +1,6 @@
-"""Calling convolutional modules on padded rows, as hooks expect, while each clip gets its result alone."""
+"""Calling convolutional modules on padded rows, for hooks and exporters, while each clip gets its result alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,38 +9,63 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 
+def is_exporting() -> bool:
+    """Whether the call is being recorded for another runtime, which has only standard operators."""
+    # torch 2.11 takes the first to be true under `torch.compile` too.
+    return (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()) or torch.jit.is_tracing()
+
+
 class Unpadded(TorchFunctionMode):
     """In this context and thread, `conv1d` reads zeros past each clip, and `group_norm` takes no statistics there.
 
-    Tensors are `[clips, channels, width]`, and their width tells which lengths they have.
+    Tensors are `[clips, channels, width]`, and their width tells which lengths they have. No length is read on the
+    host, so an exported graph serves any. Without `norms`, `group_norm` is left as it is.
     """
 
-    def __init__(self, width: int, lengths: Sequence[int]) -> None:
+    def __init__(self, width: int, lengths: Tensor, *, norms: bool = True) -> None:
         super().__init__()
-        self.lengths = {width: list(lengths)}
+        self._norms = norms
+        self._lengths = {_example(width): lengths}
+
+    def lengths(self, width: int) -> Tensor:
+        return self._lengths[_example(width)]
+
+    def mask(self, width: int, device: torch.device) -> Tensor:
+        """`[clips, width]`, true on each clip's own frames."""
+        return torch.arange(width, device=device) < self.lengths(width).to(device)[:, None]
 
     def zero_padding(self, x: Tensor) -> Tensor:
-        width = x.shape[2]
-        if min(self.lengths[width]) == width:
-            return x
-        lengths = torch.tensor(self.lengths[width], device=x.device)
-        return x.where(torch.arange(width, device=x.device) < lengths[:, None, None], 0)
+        return x.masked_fill(~self.mask(x.shape[2], x.device)[:, None], 0)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        ours = self._conv if func is F.conv1d else self._group_norm if func is F.group_norm else func
+        ours = self._conv if func is F.conv1d else self._group_norm if func is F.group_norm and self._norms else func
         return ours(*args, **kwargs or {})
 
     def _conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int], padding: tuple[int], *rest: Any
     ) -> Tensor:
-        out = F.conv1d(self.zero_padding(x), weight, bias, stride, padding, *rest)
-        lost = weight.shape[2] - 2 * padding[0]
-        lengths = [length and max(0, (length - lost) // stride[0] + 1) for length in self.lengths[x.shape[2]]]
-        self.lengths[out.shape[2]] = lengths
+        # With no padding of its own, a convolution reads past a clip only for frames that are past it too.
+        out = F.conv1d(self.zero_padding(x) if padding[0] else x, weight, bias, stride, padding, *rest)
+        before = self.lengths(x.shape[2])
+        after = (before + (2 * padding[0] - weight.shape[2] + stride[0])).clamp(min=0) // stride[0]
+        self._lengths[_example(out.shape[2])] = after * (before > 0)
         return out
 
-    def _group_norm(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        width = x.shape[2]
-        # `F.group_norm` refuses a single value per channel, which a clip of one patch has.
-        rows = (row[None, :, : max(2, length)] for row, length in zip(x, self.lengths[width], strict=True))
-        return torch.cat([F.pad(F.group_norm(row, *args, **kwargs), (0, width - row.shape[2])) for row in rows])
+    def _group_norm(
+        self, x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    ) -> Tensor:
+        clips, channels, width = x.shape
+        wide = torch.promote_types(x.dtype, torch.float32)
+        padding = ~self.mask(width, x.device)[:, None, None]
+        count = self.lengths(width).to(x.device, wide).clamp(min=1)[:, None, None, None] * (channels // groups)
+        grouped = x.to(wide).reshape(clips, groups, -1, width).masked_fill(padding, 0)
+        centred = (grouped - grouped.sum((2, 3), keepdim=True) / count).masked_fill(padding, 0)
+        out = (centred * (centred.square().sum((2, 3), keepdim=True) / count + eps).rsqrt()).flatten(1, 2)
+        if weight is not None and bias is not None:
+            out = out * weight[:, None] + bias[:, None]
+        return out if x.is_cuda and torch.is_autocast_enabled("cuda") else out.to(x.dtype)
+
+
+def _example(width: Any) -> int:
+    """A width that is being traced, at its value in this call. `int` would make an exporter fix it there."""
+    return width.node.hint if hasattr(width, "node") else int(width)
