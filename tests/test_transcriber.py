@@ -1,21 +1,41 @@
 """`Transcriber` on arrays, and loading checkpoints. Files, which need PyAV, are in `test_transcriber_files.py`."""
 
-import itertools
+import sys
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import HubertConfig, Wav2Vec2FeatureExtractor, Wav2Vec2ForCTC, Wav2Vec2Model
+from transformers import (
+    AutoConfig,
+    AutoModelForCTC,
+    BertConfig,
+    Wav2Vec2FeatureExtractor,
+    Wav2Vec2ForCTC,
+    Wav2Vec2Model,
+)
 
 import w2v2_kernels as wk
-from w2v2_kernels.transcribe import AudioError, batching
+from w2v2_kernels.integrations.families import MODEL_TYPES
+from w2v2_kernels.transcribe import AudioError, sources
 
 from .support.checkpoints import LABELS, numbered, save, stock_text, talkative_model
-from .support.models import KINDS, assert_parity, device_map, noise, stock_model
+from .support.models import KINDS, TINY, device_map, noise, perturb, stock_model
 from .support.spoken import add_lm, write_lm
 
 WORDS = ["A", "BAD", "CAB", "FED", "HI", "JIG"]
+
+
+class Decoder:
+    """As `datasets` yields them."""
+
+    def __init__(self, array, rate):
+        self.fields = {"array": array, "sampling_rate": rate}
+
+    def __getitem__(self, key):
+        if self.fields[key] is None:
+            raise RuntimeError("Could not receive frame")
+        return self.fields[key]
 
 
 @pytest.fixture
@@ -49,17 +69,7 @@ def test_the_kernels_run_from_samples_to_text(triton_route, tmp_path):
     processor = save(tmp_path, model)
     clips = noise(2000, 1100)
     assert texts(load(tmp_path, triton_route)(clips)) == [stock_text(model, processor, clip) for clip in clips]
-    triton_route.assert_ran("_first_conv", "_attention", "_write_runs")
-
-
-def test_normalising_is_as_in_transformers(native):
-    signal, hum = torch.randn(400_000), torch.sin(torch.arange(9000) * 0.02)
-    clips = [signal, 0.9 + 1e-3 * signal, 8000 * signal[:777], torch.zeros(500), hum, signal[:1]]
-    audio = batching.pack([signal[:0], torch.full((9,), torch.nan), *clips], native.device)
-    batching.normalize_(audio)
-    for index, clip in enumerate(clips, 2):
-        stock, exact = Wav2Vec2FeatureExtractor.zero_mean_unit_var_norm([clip.numpy(), clip.double().numpy()], None)
-        assert_parity(audio.clip(index), torch.from_numpy(stock), torch.from_numpy(exact))
+    triton_route.assert_ran("_standardize", "_first_conv", "_attention", "_write_runs")
 
 
 def test_int16_scale_does_not_overflow_half_precision(transcriber):
@@ -81,6 +91,39 @@ def test_arrays_in_every_form(transcriber):
     assert torch.equal(clip, before)
 
 
+def test_one_clip_in_every_form(transcriber, monkeypatch):
+    monkeypatch.setitem(sys.modules, "w2v2_kernels.transcribe.files", None)  # None of these needs PyAV.
+    left, right = (3000 * torch.randn(2, 4000)).short().numpy() // 2 * 2
+    pcm, stereo = (left + right) // 2, np.stack([left, right])
+    clip = (pcm / 2**15).astype(np.float32)
+    row = {"array": clip, "sampling_rate": np.int64(16_000), "path": "missing.wav"}
+    forms = [clip.tolist(), tuple(clip), pcm.tolist(), pcm.astype(">i2"), clip[None], clip[:, None], stereo, stereo.T]
+    forms += [torch.from_numpy(stereo).to(transcriber.model.device), stereo.T / 2**15, row, {"audio": row, "id": 7}]
+    forms += [{"raw": clip, "sampling_rate": 16_000}, Decoder(clip, 16_000), {"audio": Decoder(clip, 16_000)}]
+    for form in forms:
+        assert [piece.tolist() for piece in sources.recording(form, 0, 16_000).pieces] == [clip.tolist()]
+    expected = transcriber(clip).text
+    assert [transcriber(form).text for form in forms] == texts(transcriber(forms)) == [expected] * len(forms)
+
+
+def test_many_clips_in_every_form(transcriber):
+    clips = [clip.numpy() for clip in noise(3000, 2000)]
+
+    class Dataset:
+        __len__, __getitem__ = clips.__len__, clips.__getitem__
+
+    def refilling():
+        buffer = np.empty(3000, np.float32)
+        for clip in clips:
+            buffer[: len(clip)] = clip
+            yield buffer[: len(clip)]
+
+    expected = texts(map(transcriber, clips))
+    for many in (tuple(clips), [clip.tolist() for clip in clips], np.array(clips, object), Dataset()):
+        assert texts(transcriber(many)) == texts(transcriber.each(many)) == expected
+    assert texts(transcriber(refilling())) == texts(transcriber.each(refilling())) == expected
+
+
 def test_clips_with_no_frames_have_no_text(transcriber):
     clips = noise(0, 1, 399, 5000)
     assert texts(transcriber(clips)) == ["", "", "", transcriber(clips[3]).text]
@@ -88,24 +131,21 @@ def test_clips_with_no_frames_have_no_text(transcriber):
     assert transcriber([]) == []
 
 
-def test_input_is_read_a_batch_at_a_time(transcriber):
-    transcriber.batch_frames = 35
-    taken = itertools.count()
-    endless = (torch.randn(3200) for _ in taken)
-    assert len(list(itertools.islice(transcriber.each(endless), 3))) == 3
-    assert next(taken) == 4
-
-
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        (np.zeros((2, 800), np.float32), r"expected mono audio of shape \[samples\], not \(2, 800\)"),
+        (np.zeros((3, 800), np.float32), r"expected .* not shape \(3, 800\): pass list\(array\) if the rows are clips"),
         (np.zeros(800, np.int64), "samples must be floating-point or int16, not int64"),
-        (0.5, "expected a path, a NumPy array or a tensor, not float"),
-        (torch.tensor([0.0] * 800 + [torch.nan] + [0.0] * 800), "the audio holds NaN"),
-        (torch.zeros(1).expand(3600 * 16_000 + 1), "longer than the limit of 3600 seconds"),
+        ([0, 2**20], "samples must be floating-point or int16, not int64"),
+        (0.5, "expected a path, an array or a dictionary with one, not float"),
+        (np.float32(0.5), "expected a path, an array or a dictionary with one, not float32"),
+        (torch.tensor([0.0] * 8000 + [torch.nan] + [0.0] * 800), "the audio holds NaN or infinity at 0.5 s"),
+        ({"text": "HI"}, r"a dictionary needs .* and this has \['text'\]"),
+        ({"audio": [{"array": np.zeros(800)}]}, "this is a batch of rows"),
+        ({"array": np.zeros(800), "sampling_rate": 44.1}, "sampling_rate must be from 1000 to 768000"),
+        (Decoder(None, None), "this Decoder gives no audio"),
     ],
-    ids=["rank", "dtype", "type", "nan", "long"],
+    ids=["batch", "dtype", "integers", "type", "scalar", "nan", "keys", "rows", "rate", "decoder"],
 )
 def test_a_bad_clip_is_named_and_spares_the_others(transcriber, bad, cause):
     first, last = noise(3000, 4000)
@@ -132,7 +172,17 @@ def test_word_times_follow_the_models_frames(native, tmp_path, overrides, second
     model.lm_head.bias.data[0] = 1000
     save(tmp_path, model)
     frames = int(model._get_feat_extract_output_lengths(32_000))
-    assert load(tmp_path, native)(torch.randn(32_000)).words == [("A", 0, pytest.approx(frames * seconds), 1)]
+    assert load(tmp_path, native)(torch.randn(32_000)).words == [wk.Word("A", 0, pytest.approx(frames * seconds), 1)]
+
+
+@pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if name != "wav2vec2"])
+def test_other_families(native, tmp_path, model_type):
+    model = perturb(AutoModelForCTC.from_config(AutoConfig.for_model(model_type, **TINY))).eval()
+    model.lm_head.bias.data -= model(torch.randn(1, 16_000)).logits[0].mean(0).detach()
+    processor, clips = save(tmp_path, model), noise(9000, 4000)
+    expected = [stock_text(model, processor, clip) for clip in clips]
+    assert all(expected)
+    assert texts(load(tmp_path, native)(clips)) == expected
 
 
 def test_defaults(tmp_path):
@@ -178,7 +228,7 @@ def test_history_is_pruned_only_late_in_a_clip(native, tmp_path, monkeypatch):
     transcriber, (clip,) = load(tmp_path, native, beam_width=50), noise(32_000)
     logits, scores = alone(transcriber, clip), []
     for start in (1000, 20):
-        monkeypatch.setattr("w2v2_kernels.transcribe.transcriber.FULL_HISTORY_FRAMES", start)
+        monkeypatch.setattr("w2v2_kernels.transcribe.decoding.FULL_HISTORY_FRAMES", start)
         scores.append(transcriber(clip).score)
     whole, late = (
         transcriber.decoder.beam(logits, None, 50, prune_history=on, prune_history_from=20) for on in (False, True)
@@ -202,11 +252,20 @@ def test_the_search_spares_the_other_clips_of_a_bad_one(native, tmp_path):
     transcriber = wk.Transcriber(model.to(native.device), save(tmp_path, model), hotwords=iter(["AH"]))
     (clip,) = noise(4000)
     error, after = transcriber.each([clip * torch.nan, clip])
-    assert (str(error), after.text) == ("clip 0: the audio holds NaN or infinity", transcriber(clip).text)
+    assert (str(error), after.text) == ("clip 0: the audio holds NaN or infinity at 0.0 s", transcriber(clip).text)
 
 
-@pytest.mark.parametrize(("options", "cause"), [({"beam_width": 0}, "beam_width"), ({"lm": ""}, "lm must be")])
-def test_bad_search_options_are_refused_before_any_audio(native, tmp_path, options, cause):
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"beam_width": 0}, "beam_width"),
+        ({"lm": ""}, "lm must be"),
+        ({"window": 0}, "window must be from 0.16 to 3600"),
+        ({"window": float("nan")}, "window must be"),
+        ({"target_lang": "fra"}, "has no language adapters"),
+    ],
+)
+def test_bad_options_are_refused_before_any_audio(native, tmp_path, options, cause):
     save(tmp_path, talkative_model())
     with pytest.raises(ValueError, match=cause):
         load(tmp_path, native, **options)
@@ -232,14 +291,14 @@ def test_an_mms_language(native, tmp_path):
     ("spoil", "cause"),
     [
         (lambda folder: stock_model(cls=Wav2Vec2Model).save_pretrained(folder), "has no CTC head"),
-        (lambda folder: HubertConfig().save_pretrained(folder), "is a hubert model, not Wav2Vec2"),
+        (lambda folder: BertConfig().save_pretrained(folder), "is a bert model, not one of wav2vec2, "),
         (lambda folder: stock_model(num_hidden_layers=3).config.save_pretrained(folder), "lacks 16 of the weights"),
         (lambda folder: stock_model(vocab_size=9).config.save_pretrained(folder), "do not fit its config"),
         (lambda folder: stock_model(vocab_size=9).save_pretrained(folder), "the logits have 9 tokens"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "are damaged"),
         (lambda folder: (folder / "vocab.json").unlink(), "no usable tokenizer"),
     ],
-    ids=["no-head", "hubert", "layers", "shapes", "vocabulary", "damaged", "no-tokenizer"],
+    ids=["no-head", "bert", "layers", "shapes", "vocabulary", "damaged", "no-tokenizer"],
 )
 def test_a_checkpoint_that_would_give_random_text_is_refused(tmp_path, spoil, cause):
     save(tmp_path, talkative_model())
@@ -278,3 +337,36 @@ def test_models_that_cannot_run_packed(native, tmp_path, cls):
     model = cls.from_pretrained(tmp_path, use_kernels=False, device_map=placing, offload_folder=tmp_path / "offload")
     expected = [stock_text(stock, processor, clip) for clip in clips[:2]]
     assert texts(wk.Transcriber(model, processor)(clips)) == [*expected, ""]
+
+
+def test_aligning_one_recording_or_many(transcriber):
+    clips, said = noise(9000, 5000), ["Bad, cab!", "hi"]
+    expected = [
+        transcriber.decoder.align(alone(transcriber, clip), None, [text])[0]
+        for clip, text in zip(clips, said, strict=True)
+    ]
+    found = [*transcriber.align(iter(clips), iter(said)), transcriber.align(clips[0], said[0])]
+    assert [word.text for word in found[0].words] == ["Bad,", "cab!"]
+    for ours, theirs in zip(found, [*expected, expected[0]], strict=True):
+        assert [word[:3] for word in ours.words] == [word[:3] for word in theirs.words]
+
+
+def test_a_failed_alignment_raises_for_one_and_is_marked_among_many(transcriber):
+    (clip,) = noise(2000)
+    with pytest.raises(AudioError, match=r"^clip 0: the text is too long"):
+        transcriber.align(clip, "bad " * 9)
+    long, broken, wrong, good = transcriber.align([clip, clip * torch.nan, None, clip], ["bad " * 9, "a", "b", "hi"])
+    assert long.error.startswith("clip 0: the text is too long")
+    assert broken.error.startswith("clip 1: the audio holds NaN")
+    assert (wrong.text, wrong.words, wrong.error[:16]) == ("b", [], "clip 2: expected")
+    assert (good.error, len(good.words)) == (None, 1)
+
+
+def test_recordings_and_texts_must_pair_up(transcriber):
+    clips = noise(2000, 2000)
+    for audio, said in ((clips, ["a"]), (iter(clips), ["a"]), (iter(clips), ["a"] * 3)):
+        with pytest.raises(ValueError, match=f"there are {len(said)} texts for"):
+            transcriber.align(audio, said)
+    for audio, said in ((clips, "ab"), (clips[0], ["a"]), (clips, ["a", None])):
+        with pytest.raises(TypeError, match="string"):
+            transcriber.align(audio, said)

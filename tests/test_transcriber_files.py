@@ -2,11 +2,13 @@
 
 import csv
 import difflib
+import io
 import select
 import socket
 import subprocess
 import sys
 import wave
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -18,7 +20,7 @@ import w2v2_kernels as wk
 from bench.workloads import CHECKPOINT
 from w2v2_kernels import cli
 from w2v2_kernels.check import SAMPLE
-from w2v2_kernels.transcribe import AudioError, sources
+from w2v2_kernels.transcribe import AudioError, files, sources
 
 from .support.checkpoints import SAMPLE_TEXT, save, stock_text, talkative_model
 
@@ -91,15 +93,108 @@ def test_files_and_arrays_keep_their_order(tiny, tmp_path):
         (lambda path: path.touch(), "the file is empty"),
         (lambda path: path.write_text("This is not audio.\n" * 50), "cannot be decoded as audio"),
         (write_silent_film, "the file has no audio stream"),
-        (lambda path: write_wav(path, np.zeros(17_000)), "longer than the limit"),
     ],
-    ids=["missing", "folder", "empty", "text", "film", "long"],
+    ids=["missing", "folder", "empty", "text", "film"],
 )
-def test_a_bad_file_is_named(tiny, tmp_path, monkeypatch, make, cause):
-    monkeypatch.setattr(sources, "MAX_SECONDS", 1)
+def test_a_bad_file_is_named(tiny, tmp_path, make, cause):
     make(tmp_path / "bad.wav")
-    with pytest.raises(AudioError, match=rf"bad\.wav: {cause}"):
+    with pytest.raises(AudioError, match=rf"bad\.wav: {cause}") as caught:
         wk.Transcriber.from_pretrained(tiny, "cpu")(tmp_path / "bad.wav")
+    assert caught.value.partial is None
+
+
+def encoded(kind, codec, seconds=6, rate=16_000, layout="mono", *, piped=False, picture=0, **options):
+    """Noise after some silence, which misleads a guess at the duration. A pipe's header cannot be filled in."""
+    file = io.BytesIO()
+    with av.open(SimpleNamespace(write=file.write) if piped else file, "w", format=kind, options=options) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        video = container.add_stream("mpeg4", rate=1, width=16, height=16) if picture else None
+        samples = (3000 * torch.randn(1, seconds * rate * stream.layout.nb_channels)).short().numpy()
+        samples[:, : samples.size // 4] = 0
+        frame = av.AudioFrame.from_ndarray(samples, "s16", layout)
+        frame.rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+        for image in [av.VideoFrame(16, 16, "yuv420p") for _ in range(picture)] + [None] * bool(picture):
+            container.mux(video.encode(image))
+    return file.getvalue()
+
+
+def read(data):
+    """The seconds that can be read, and what is said of the rest."""
+    samples = 0
+    try:
+        for piece in files.decode(io.BytesIO(data), 16_000):
+            samples += len(piece)
+    except ValueError as error:
+        return samples / 16_000, str(error)
+    return samples / 16_000, None
+
+
+CODECS = {"wav": "pcm_s16le", "flac": "flac", "mp3": "libmp3lame", "adts": "aac", "ogg": "libopus", "webm": "libopus"}
+
+
+@pytest.mark.parametrize("kind", [*CODECS, "mp4"])
+def test_a_file_that_breaks_off_is_told_from_a_whole_one(kind):
+    options = {"movflags": "frag_keyframe+empty_moov", "frag_duration": "6000000"} if kind == "mp4" else {}
+    data = encoded(kind, CODECS.get(kind, "aac"), **options)
+    assert read(data) == (pytest.approx(6, abs=0.2), None)
+    assert read(encoded(kind, CODECS.get(kind, "aac"), piped=True, **options)) == (pytest.approx(6, abs=0.2), None)
+    seconds, fault = read(data[: len(data) * 2 // 3])
+    assert 2.5 < seconds < 5
+    assert fault == f"the file breaks off after {seconds:.1f} s"
+
+
+def test_the_readable_part_comes_with_the_error(tiny, tmp_path):
+    transcriber = wk.Transcriber.from_pretrained(tiny, "cpu", window=1)
+    pcm = (3000 * torch.randn(80_000)).short().numpy()
+    path = write_wav(tmp_path / "cut.wav", pcm / 2**15)
+    data = path.read_bytes()
+    for samples in (56_000, 8000):
+        path.write_bytes(data[: 44 + 2 * samples])
+        error, rest = transcriber.each([path, pcm[:samples]])
+        assert str(error) == f"{path}: the file breaks off after {samples / 16_000} s"
+        assert error.partial.text == rest.text != ""
+    assert "breaks off" in transcriber.align([path], ["hi"])[0].error
+
+
+def test_damage_within_a_file_is_reported_and_keeps_the_times():
+    data = bytearray(encoded("matroska", "aac"))
+    with av.open(io.BytesIO(data)) as container:
+        for packet in list(container.demux())[50:60]:
+            start = data.index(bytes(packet))
+            data[start : start + packet.size] = b"\x55" * packet.size
+    seconds, fault = read(data)
+    assert seconds == pytest.approx(6, abs=0.1)
+    assert fault.startswith("the file is damaged at 3.")
+
+
+def test_sound_may_end_before_the_picture():
+    assert read(encoded("matroska", "flac", 2, picture=5)) == (2, None)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "adts"])
+def test_a_stream_may_change_its_rate_and_channels(kind):
+    parts = [encoded(kind, CODECS[kind], 2, *form, piped=True) for form in ((16_000, "mono"), (44_100, "stereo"))]
+    assert read(b"".join(parts * 2)) == (pytest.approx(8, abs=0.5), None)
+
+
+def test_encoded_audio_in_memory_and_rows_of_datasets(tiny, tmp_path):
+    transcriber, path = wk.Transcriber.from_pretrained(tiny, "cpu"), write_wav(tmp_path / "a.wav", tone(8000), 8000)
+    data = path.read_bytes()
+    forms = [data, io.BytesIO(data), {"bytes": data, "path": "gone.wav"}, {"audio": {"bytes": None, "path": str(path)}}]
+    assert [transcriber(form) for form in forms] == [transcriber(path)] * 4
+    assert transcriber(np.array([str(path)])) == [transcriber(path)]
+
+
+def test_arrays_at_another_rate_are_resampled_as_files_are(tiny, tmp_path):
+    transcriber = wk.Transcriber.from_pretrained(tiny, "cpu")
+    pcm = (3000 * torch.randn(30_000)).short().numpy()
+    expected = transcriber(write_wav(tmp_path / "a.wav", pcm / 2**15, 44_100)).text
+    assert transcriber(pcm, sampling_rate=44_100).text == expected != transcriber(pcm).text
+    assert transcriber({"array": np.stack([pcm, pcm]), "sampling_rate": 44_100}, sampling_rate=8000).text == expected
+    assert transcriber(pcm[:0], sampling_rate=8000).text == ""
+    with pytest.raises(ValueError, match=r"^sampling_rate must be"):
+        transcriber(pcm, sampling_rate=0)
 
 
 def test_a_path_is_never_a_url(tmp_path, monkeypatch):
@@ -113,7 +208,8 @@ def test_a_path_is_never_a_url(tmp_path, monkeypatch):
         url = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
         (tmp_path / "list.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n")
         for path in ("list.ffconcat", "list.m3u8", url):
-            assert isinstance(sources.load(path, 0, 16_000), AudioError)
+            with pytest.raises((OSError, ValueError)):
+                sources.read_file(path, 16_000)
         assert not select.select([server], [], [], 0)[0], "something connected"
 
 

@@ -12,6 +12,7 @@ from transformers.utils import logging
 from ..ctc import LanguageModel
 from ..ctc.pretrained import Name
 from ..ctc.tokenizer import load_tokenizer
+from ..integrations.families import MODEL_TYPES
 
 
 def placement(device: torch.device | str | None, dtype: torch.dtype | str | None) -> tuple[torch.device, torch.dtype]:
@@ -32,8 +33,8 @@ def placement(device: torch.device | str | None, dtype: torch.dtype | str | None
 
 def load_config(name: Name, **hub: Any) -> Any:
     config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
-    if config.model_type != "wav2vec2":
-        raise ValueError(f"{name} is a {config.model_type} model, not Wav2Vec2")
+    if config.model_type not in MODEL_TYPES:
+        raise ValueError(f"{name} is a {config.model_type} model, not one of {', '.join(MODEL_TYPES)}")
     return config
 
 
@@ -52,7 +53,7 @@ def load_model(cls: Any, name: Name, config: Any, device: torch.device, dtype: t
     if missing := sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")):
         if all(key.startswith("lm_head.") for key in missing):
             raise ValueError(f"{name} has no CTC head: it is not fine-tuned for speech recognition")
-        raise ValueError(f"{name} lacks {len(missing)} of the weights of {cls.__name__}, such as {missing[0]}")
+        raise ValueError(f"{name} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}")
     return model.to(device)
 
 

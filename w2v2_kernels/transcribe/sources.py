@@ -1,68 +1,150 @@
-"""From what a user passes, a path or an array, to samples."""
+"""From what a user passes to a recording whose samples can be read in pieces."""
 
+import io
+import numbers
 import os
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Source = str | os.PathLike[str] | np.ndarray | Tensor
+from ..ctc import Transcript
+from . import arrays
+from .arrays import Samples
 
-MAX_SECONDS = 3600
-"""A clip runs whole, and attention's work grows with the square of its length."""
+Source = str | os.PathLike[str] | bytes | BinaryIO | np.ndarray | Tensor | list[float] | Mapping[str, Any]
+
+_RATES = range(1000, 768_001)
+"""Anything else is a slip, such as kilohertz, and upsampling from it could fill the memory."""
 
 
 class AudioError(ValueError):
-    """One input cannot be transcribed. The message starts with its path or its index."""
+    """One input cannot be transcribed. The message starts with its path or its index.
+
+    Attributes:
+        partial: The transcript of the rest, if only a part was damaged or missing.
+    """
+
+    partial: Transcript | None = None
 
 
-class Clip(NamedTuple):
-    """`samples` is flat and float32, and `name` is for error messages."""
+@dataclass(eq=False, slots=True)
+class Recording:
+    """One input, from the moment that it is taken to its result.
 
+    Attributes:
+        pieces: Mono float32 at the model's rate.
+        ready: Whether reading them takes no work.
+        held: How many samples it keeps in memory until it has been read.
+        fault: The first thing that went wrong.
+    """
+
+    index: int
     name: str
-    samples: Tensor
+    pieces: Generator[Samples, None, None]
+    ready: bool = False
+    held: int = 0
+    fault: str | None = None
+    result: Transcript | AudioError | None = None
+
+    def conclude(self, transcript: Transcript | None) -> None:
+        if self.fault:
+            error = AudioError(f"{self.name}: {self.fault}")
+            error.partial, self.result = transcript, error
+        else:
+            self.result = transcript
 
 
-def load(source: Source, index: int, rate: int) -> Clip | AudioError:
-    """The error is returned, not raised, so that it keeps its place among the clips."""
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"clip {index}"
+def is_one(audio: object) -> bool:
+    """Whether `audio` is one source, as opposed to an iterable of them."""
+    if isinstance(audio, list | tuple):
+        return bool(audio) and isinstance(audio[0], numbers.Real)
+    if isinstance(audio, np.ndarray):
+        return audio.dtype.kind not in "OU"  # A column of paths or of arrays.
+    if isinstance(audio, str | bytes | io.IOBase | Tensor | Mapping):
+        return True
+    # A map-style dataset is iterable through its `__getitem__` alone.
+    return not (isinstance(audio, Iterable) or hasattr(audio, "__len__"))
+
+
+def check_rate(rate: Any) -> int:
+    """Columns give their numbers as floats, NumPy scalars and tensors."""
+    number = rate.item() if isinstance(rate, np.generic | np.ndarray | Tensor) else rate
+    if not isinstance(number, int | float) or not _RATES[0] <= number <= _RATES[-1]:
+        raise ValueError(f"sampling_rate must be from {_RATES[0]} to {_RATES[-1]} samples a second, not {rate!r}")
+    return round(number)
+
+
+def recording(source: Any, index: int, rate: int, given: int | None = None, *, copy: bool = False) -> Recording:
+    """Nothing is decoded yet. A source that is wrong gives a recording with a `fault`, which keeps its place.
+
+    Args:
+        rate: The model's.
+        given: That of an array which does not say.
+        copy: Whether the caller may write to an array before it has been read.
+    """
+    name = f"clip {index}"
     try:
-        return Clip(
-            name, read_file(source, rate) if isinstance(source, str | os.PathLike) else _read_array(source, rate)
+        source, given = _unwrapped(source, given or rate)
+        if isinstance(source, str | os.PathLike):
+            return Recording(index, os.fsdecode(source), _decoded(source, rate))
+        if isinstance(source, bytes | io.IOBase):
+            return Recording(index, name, _decoded(source, rate), held=len(source) if isinstance(source, bytes) else 0)
+        if hasattr(source, "__getitem__") and not hasattr(source, "__len__") and not np.isscalar(source):
+            return Recording(index, name, _from_decoder(source, rate))
+        array, given = arrays.checked(source), check_rate(given)
+    except ValueError as error:
+        return Recording(
+            index, name, _from_array(np.empty((0, 1), np.float32), rate, rate), ready=True, fault=str(error)
         )
-    except (OSError, ValueError) as error:
-        return AudioError(f"{name}: {getattr(error, 'strerror', None) or error}")
+    if isinstance(array, Tensor) and given != rate:
+        array = arrays.checked(array.cpu())
+    elif copy and not isinstance(source, np.memmap):
+        array = array.clone() if isinstance(array, Tensor) else array.copy("K")
+    return Recording(index, name, _from_array(array, given, rate), given == rate and arrays.is_ready(array), len(array))
 
 
 def read_file(path: str | os.PathLike[str], rate: int) -> Tensor:
-    """A local file's audio, in mono at `rate`."""
-    from .files import decode  # Arrays need no PyAV.
-
-    pieces, length = [np.empty(0, np.float32)], 0
-    for piece in decode(path, rate):
-        pieces.append(piece)
-        length += len(piece)
-        _check_length(length, rate)
-    return torch.from_numpy(np.concatenate(pieces))
+    """All of a local file's audio, in mono at `rate`."""
+    return torch.from_numpy(np.concatenate([np.empty(0, np.float32), *_decoded(path, rate)]))
 
 
-def _read_array(array: object, rate: int) -> Tensor:
-    if not isinstance(array, np.ndarray | Tensor):
-        raise ValueError(f"expected a path, a NumPy array or a tensor, not {type(array).__name__}")
-    if array.ndim != 1:
-        raise ValueError(f"expected mono audio of shape [samples], not {tuple(array.shape)}")
-    _check_length(len(array), rate)
-    dtype = str(array.dtype).removeprefix("torch.")
-    if dtype != "int16" and "float" not in dtype:
-        raise ValueError(f"samples must be floating-point or int16, not {dtype}")
-    if isinstance(array, np.ndarray):
-        # PyTorch takes neither read-only arrays nor negative strides.
-        array = torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
-    samples = array.detach().float()
-    return samples / 2**15 if dtype == "int16" else samples
+def _unwrapped(source: Any, rate: Any) -> tuple[Any, Any]:
+    """What a dictionary of `datasets` or of the pipeline holds, and its rate."""
+    if not isinstance(source, Mapping):
+        return source, rate
+    if (own := source.get("sampling_rate")) is not None:
+        rate = own
+    for key in ("audio", "array", "raw", "bytes", "path"):
+        if (inner := source.get(key)) is not None:
+            if isinstance(inner, list) and inner and not is_one(inner) and key == "audio":
+                raise ValueError('this is a batch of rows: pass its "audio" column')
+            return _unwrapped(inner, rate)
+    raise ValueError(f'a dictionary needs "audio", "array", "raw", "bytes" or "path", and this has {list(source)}')
 
 
-def _check_length(samples: int, rate: int) -> None:
-    if samples > MAX_SECONDS * rate:
-        raise ValueError(f"longer than the limit of {MAX_SECONDS} seconds for one clip; split it")
+def _decoded(source: Any, rate: int) -> Generator[np.ndarray, None, None]:
+    from .files import decode  # Arrays at the model's rate need no PyAV.
+
+    yield from decode(io.BytesIO(source) if isinstance(source, bytes) else source, rate)
+
+
+def _from_decoder(decoder: Any, rate: int) -> Generator[Samples, None, None]:
+    """`datasets` yields these, and they decode when they are indexed."""
+    try:
+        array, given = decoder["array"], decoder["sampling_rate"]
+    except (LookupError, RuntimeError, TypeError) as error:
+        raise ValueError(f"this {type(decoder).__name__} gives no audio ({error})") from error
+    yield from _from_array(arrays.checked(array), check_rate(given), rate)
+
+
+def _from_array(array: Samples, given: int, rate: int) -> Generator[Samples, None, None]:
+    if given == rate:
+        yield from arrays.pieces(array)
+    else:
+        from .files import resample
+
+        yield from resample(arrays.converted(np.asarray(array)), given, rate)

@@ -1,41 +1,49 @@
-"""`Transcriber`: load, batch, run the model, decode."""
+"""`Transcriber`: read, batch, run the model, decode."""
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from contextlib import closing, contextmanager
 from typing import Any, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Wav2Vec2ForCTC
+from transformers import AutoModelForCTC
 
 from ..ctc import CTCDecoder, LanguageModel, Transcript
 from ..ctc.beam import joined
 from ..ctc.pretrained import Name
+from ..integrations.families import CTC_MODELS
 from ..integrations.packed_ctc import input_device, packed_logits
 from ..integrations.stages import conv_geometry, samples_per_output
-from ..ops import NonFiniteLogits
-from ..packing import Layout
-from . import batching, checkpoints
-from .sources import AudioError, Clip, Source, load
+from ..ops.normalize import normalize_
+from ..packing import Audio, Layout
+from . import batching, checkpoints, decoding, reading, sources
+from .pipeline import Model, Pipeline
+from .sources import AudioError, Recording, Source
+from .windows import Cutter, Window
 
 CPU_BATCH_FRAMES = 2048
 GPU_BATCH_FRAMES = 32768
-FULL_HISTORY_FRAMES = 3000
-"""Later in a clip, variants of words long past would fill the beam and leave no room for the present ones."""
-_ONE_SOURCE = (str, os.PathLike, np.ndarray, Tensor)
+GPU_THREADS = 8
+"""That decode audio. They hold the GIL between packets, and more would keep it from the thread that launches."""
+_COST_OF_A_CLIP = 8
+"""In frames, at the least, so that every batch ends and its tables stay small."""
+
+Progress = Callable[[float], object]
 
 
 class Transcriber:
     """Audio files and arrays in, transcripts out. Each clip gets the text that it would get alone.
 
     Args:
-        model: A `Wav2Vec2ForCTC`, on its device and in its dtype. It need not be swapped, and runs in eval mode.
+        model: A `Wav2Vec2ForCTC` or its like in a related family. It need not be swapped, and runs in eval mode.
         processor: Its processor, which has a `feature_extractor` and a `tokenizer`.
+        window: The most seconds that the model hears at once. A longer recording runs in overlapping windows. By
+            default a clip of up to 35 s runs whole, and a longer one in windows of 20 s.
         batch_frames: How many of the encoder's frames, usually 50 a second, go through the model together. This sets
-            the memory in use. A longer clip goes alone.
+            the memory in use. A longer window goes alone.
         lm: A `LanguageModel`, its file, or a folder or Hub repository that has one.
         beam_width, hotwords: As in `CTCDecoder.beam`. With neither, and no `lm`, decoding is greedy.
     """
@@ -51,21 +59,23 @@ class Transcriber:
         beam_width: int | None = None,
         hotwords: Iterable[str] | None = None,
     ) -> None:
-        if not isinstance(model, Wav2Vec2ForCTC):
-            raise TypeError(f"the model must be a Wav2Vec2ForCTC, not a {type(model).__name__}")
+        self.model = model
+        if not isinstance(model, CTC_MODELS):
+            raise TypeError(f"the model must be a Wav2Vec2ForCTC or its like, not a {type(model).__name__}")
         if batch_frames is not None and batch_frames < 1:
             raise ValueError(f"batch_frames must be positive, not {batch_frames}")
-        self.model = model
         on_gpu = input_device(model).type == "cuda"
         self.batch_frames = batch_frames or (GPU_BATCH_FRAMES if on_gpu else CPU_BATCH_FRAMES)
         self.sampling_rate: int = processor.feature_extractor.sampling_rate
         self._normalize = processor.feature_extractor.do_normalize
-        self._hop = math.prod(conv_geometry(model.wav2vec2)[1])
-        frame_seconds = samples_per_output(model.wav2vec2) / self.sampling_rate
-        self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, lm, frame_seconds=frame_seconds)
+        self._hop = math.prod(conv_geometry(model.base_model)[1])
+        output_hop = samples_per_output(model.base_model)
+        self._cutter = Cutter.of(window, self.sampling_rate, output_hop)
+        self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, lm, frame_seconds=output_hop / self.sampling_rate)
         self.beam_width, self.hotwords = beam_width, joined(hotwords)
         # Whatever is wrong with the vocabulary or the options shows now, before any audio is read.
-        self._decode(torch.empty(0, 0, model.config.vocab_size, device="cpu"))
+        nothing = torch.empty(0, self.model.config.vocab_size, device="cpu")
+        self._transcribing().whole(nothing, Layout([], "cpu"), [])
 
     @classmethod
     def from_pretrained(
@@ -93,8 +103,10 @@ class Transcriber:
         """
         where = checkpoints.placement(device, dtype)
         config = checkpoints.load_config(name_or_folder, **hub)
-        model = checkpoints.load_model(Wav2Vec2ForCTC, name_or_folder, config, *where, **hub)
+        model = checkpoints.load_model(AutoModelForCTC, name_or_folder, config, *where, **hub)
         if target_lang:
+            if not getattr(config, "adapter_attn_dim", None):
+                raise ValueError(f"{name_or_folder} has no language adapters, so it cannot take {target_lang!r}")
             model.load_adapter(target_lang, **hub)
         processor = checkpoints.load_processor(name_or_folder, target_lang, **hub)
         lm = checkpoints.load_own_lm(name_or_folder, target_lang, **hub) if lm is True else LanguageModel.of(lm, **hub)
@@ -103,110 +115,149 @@ class Transcriber:
         )
 
     @overload
-    def __call__(self, audio: Source) -> Transcript: ...  # type: ignore[overload-overlap]
+    def __call__(  # type: ignore[overload-overlap]
+        self, audio: Source, *, sampling_rate: int | None = None, progress: Progress | None = None
+    ) -> Transcript: ...
     @overload
-    def __call__(self, audio: Iterable[Source]) -> list[Transcript]: ...
-    def __call__(self, audio: Source | Iterable[Source]) -> Transcript | list[Transcript]:
-        """The transcript of one path or array, or those of many, in order. Arrays are mono, at `sampling_rate`.
+    def __call__(
+        self, audio: Iterable[Source], *, sampling_rate: int | None = None, progress: Progress | None = None
+    ) -> list[Transcript]: ...
+    def __call__(self, audio: Any, *, sampling_rate: int | None = None, progress: Progress | None = None) -> Any:
+        """The transcript of one source, or those of many, in order.
+
+        Args:
+            audio: A path, an encoded file's bytes, an array, a dictionary of `datasets`, or an iterable of those.
+            sampling_rate: That of arrays which do not say. By default, the model's.
+            progress: Called with the seconds of each further piece of audio that is done.
 
         Raises:
             AudioError: For the first input that cannot be transcribed.
         """
-        if isinstance(audio, _ONE_SOURCE):
-            return self([audio])[0]
+        one = sources.is_one(audio)
         transcripts = []
-        for result in self.each(audio):
-            if isinstance(result, AudioError):
-                raise result
-            transcripts.append(result)
-        return transcripts
+        with closing(self._run([audio] if one else audio, self._transcribing(), sampling_rate, progress)) as done:
+            for recording in done:
+                if isinstance(recording.result, AudioError):
+                    raise recording.result
+                transcripts.append(recording.result)
+        return transcripts[0] if one else transcripts
 
     def each(
-        self,
-        audio: Source | Iterable[Source],
-        *,
-        sampling_rate: int | None = None,
-        progress: Callable[[float], object] | None = None,
-    ) -> Iterator[Transcript | AudioError]:
-        """In order and a batch at a time, each input's transcript or the reason why it has none."""
-        sources = [audio] if isinstance(audio, _ONE_SOURCE) else audio
-        loaded = (load(source, index, self.sampling_rate) for index, source in enumerate(sources))
-        for batch in batching.batches(loaded, self._frames, self.batch_frames):
-            clips = [item for item in batch if isinstance(item, Clip)]
-            results = iter(self._transcribe(clips))
-            if progress:
-                progress(sum(len(clip.samples) for clip in clips) / self.sampling_rate)
-            yield from (next(results) if isinstance(item, Clip) else item for item in batch)
+        self, audio: Source | Iterable[Source], *, sampling_rate: int | None = None, progress: Progress | None = None
+    ) -> Generator[Transcript | AudioError, None, None]:
+        """In order and as they finish, each input's transcript or the reason why it has none.
 
+        An iterable other than a list, a tuple or an array is read in a thread, so that it may block. What it raises,
+        or an interrupt, comes after the results that were finished by then.
+        """
+        many: Any = [audio] if sources.is_one(audio) else audio
+        with closing(self._run(many, self._transcribing(), sampling_rate, progress, eager=True)) as done:
+            for recording in done:
+                assert recording.result is not None
+                yield recording.result
+
+    @overload
+    def align(  # type: ignore[overload-overlap]
+        self, audio: Source, texts: str, *, sampling_rate: int | None = None, progress: Progress | None = None
+    ) -> Transcript: ...
+    @overload
     def align(
         self,
-        audio: Any,
-        texts: Any,
+        audio: Iterable[Source],
+        texts: Iterable[str],
         *,
         sampling_rate: int | None = None,
-        progress: Callable[[float], object] | None = None,
+        progress: Progress | None = None,
+    ) -> list[Transcript]: ...
+    def align(
+        self, audio: Any, texts: Any, *, sampling_rate: int | None = None, progress: Progress | None = None
     ) -> Any:
         """The times of a text's words in one recording, or of each text's in its own.
 
-        For one recording a failure raises `AudioError`. For many, it gives a transcript with `error` and no words.
+        Among many, one that fails gives a transcript with an `error` and no words, and the others are still done.
+
+        Raises:
+            AudioError: If one recording is given, and it cannot be read or its text cannot be aligned.
         """
-        if isinstance(audio, _ONE_SOURCE):
-            if (result := self.align([audio], [texts])[0]).error:
-                raise AudioError(result.error)
-            return result
-        return [
-            self._align(load(source, index, self.sampling_rate), text)
-            for index, (source, text) in enumerate(zip(audio, texts, strict=True))
-        ]
+        one = sources.is_one(audio)
+        if one != isinstance(texts, str):
+            raise TypeError("pass one recording and one string, or an iterable of each")
+        audio, texts = ([audio], [texts]) if one else (audio, list(texts))
+        if strangers := [text for text in texts if not isinstance(text, str)]:
+            raise TypeError(f"texts must be strings, not {type(strangers[0]).__name__}")
+        task = decoding.aligning(self.decoder, texts, input_device(self.model))
+        with closing(self._run(_one_for_each(audio, texts), task, sampling_rate, progress)) as done:
+            transcripts = [_aligned(recording, texts[recording.index]) for recording in done]
+        if one and transcripts[0].error:
+            raise AudioError(transcripts[0].error)
+        return transcripts[0] if one else transcripts
 
-    @torch.inference_mode()
-    def _align(self, clip: Clip | AudioError, text: str) -> Transcript:
-        if isinstance(clip, AudioError):
-            failed = Transcript(text, tuple)
-            failed.error = str(clip)
-            return failed
-        audio = batching.pack([clip.samples], input_device(self.model))
+    def _transcribing(self) -> decoding.Decoding:
+        return decoding.transcribing(self.decoder, self.beam_width, self.hotwords)
+
+    def _run(
+        self,
+        audio: Iterable[Source],
+        task: decoding.Decoding,
+        given_rate: int | None,
+        progress: Progress | None,
+        *,
+        eager: bool = False,
+    ) -> Generator[Recording, None, None]:
+        """With `eager`, the caller sees each result as it comes, and `audio` may be waiting for that."""
+        rate, device = self.sampling_rate, input_device(self.model)
+        given = None if given_rate is None else sources.check_rate(given_rate)
+        stored = isinstance(audio, list | tuple | np.ndarray)
+        # A generator may fill the same buffer again, and we read ahead.
+        recordings = (sources.recording(one, at, rate, given, copy=not stored) for at, one in enumerate(audio))
+        # On the CPU one thread is far ahead of the model. One recording alone is not worth starting it.
+        threads = 1 if device.type == "cpu" else min(GPU_THREADS, os.cpu_count() or 1)
+        alone = stored and isinstance(audio, Sized) and len(audio) == 1
+        limits = reading.Limits(0 if alone else threads, self.batch_frames * self._hop)
+        with closing(reading.read(recordings, self._cutter, limits, may_block=eager and not stored)) as windows:
+            batches = batching.batches(windows, self._frames, self.batch_frames)
+            yield from Pipeline(Model(self._logits, device, rate), task, progress).run(batches)
+
+    def _frames(self, window: Window) -> int:
+        return max(_COST_OF_A_CLIP, 1 + len(window.samples) // self._hop)
+
+    def _logits(self, audio: Audio) -> tuple[Tensor, Layout]:
         if self._normalize:
-            batching.normalize_(audio)
+            normalize_(audio)
         with _in_eval_mode(self.model):
-            (result,) = self.decoder.align(*packed_logits(self.model, audio), [text])
-        result.error = result.error and f"{clip.name}: {result.error}"
+            return packed_logits(self.model, audio)
+
+
+def _one_for_each(audio: Iterable[Source], texts: list[str]) -> Iterable[Source]:
+    """Where the recordings can be counted, a mismatch shows before any work is done."""
+
+    def check(recordings: int | str) -> None:
+        if recordings != len(texts):
+            raise ValueError(f"there are {len(texts)} texts for {recordings} recordings")
+
+    def counted() -> Iterator[Source]:
+        count = 0
+        for count, source in enumerate(audio, 1):
+            if count > len(texts):
+                check("more")
+            yield source
+        check(count)
+
+    if not isinstance(audio, Sized):
+        return counted()
+    check(len(audio))
+    return audio
+
+
+def _aligned(recording: Recording, text: str) -> Transcript:
+    """A text squeezed into a part of its audio would get wrong times, so a damaged recording gets none."""
+    result = recording.result
+    if isinstance(result, Transcript):
+        result.error = result.error and f"{recording.name}: {result.error}"
         return result
-
-    def _frames(self, item: Clip | AudioError) -> int:
-        """Never zero, so that every batch ends."""
-        return 1 + (len(item.samples) // self._hop if isinstance(item, Clip) else 0)
-
-    @torch.inference_mode()
-    def _transcribe(self, clips: list[Clip]) -> Iterable[Transcript | AudioError]:
-        if not clips:
-            return []
-        audio = batching.pack([clip.samples for clip in clips], input_device(self.model))
-        if self._normalize:
-            batching.normalize_(audio)
-        with _in_eval_mode(self.model):
-            logits, layout = packed_logits(self.model, audio)
-        try:
-            return self._decode(logits, layout)
-        except NonFiniteLogits:
-            # NaN stays within its clip all the way here, so sound audio need never be searched for it.
-            return [self._decode_alone(*pair) for pair in zip(clips, layout.split(logits), strict=True)]
-
-    def _decode(self, logits: Tensor, layout: Layout | None = None) -> list[Transcript]:
-        if self.decoder.lm is None and self.beam_width is None and not self.hotwords:
-            return self.decoder.greedy(logits, layout)
-        return self.decoder.beam(
-            logits, layout, self.beam_width, self.hotwords, prune_history=True, prune_history_from=FULL_HISTORY_FRAMES
-        )
-
-    def _decode_alone(self, clip: Clip, logits: Tensor) -> Transcript | AudioError:
-        try:
-            return self._decode(logits[None])[0]
-        except NonFiniteLogits:
-            if not clip.samples.isfinite().all():
-                return AudioError(f"{clip.name}: the audio holds NaN or infinity")
-            advice = "; try bfloat16 or float32" if logits.dtype == torch.float16 else ""
-            return AudioError(f"{clip.name}: the model gave NaN or infinity{advice}")
+    failed = Transcript(text, tuple)
+    failed.error = str(result)
+    return failed
 
 
 @contextmanager

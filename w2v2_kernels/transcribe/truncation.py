@@ -1,0 +1,37 @@
+"""Whether a file was cut short. FFmpeg takes the early end of most formats for the real one."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+_SLACK_SECONDS = 0.5
+"""Stated durations are rounded, and may count an encoder's padding."""
+_STATE_DURATION = {"aiff", "flac", "matroska", "mov", "mp3"}
+"""For other formats FFmpeg works the duration out from what is there, or guesses it."""
+_UNKNOWN_WAV_SIZE = 0x7FFF0000
+"""Programs that write to a pipe put this or more in the header."""
+_LONGEST_OGG_PAGE = 65_307
+
+
+def is_cut_short(container: Any, file: BinaryIO, last_packets: Iterable[Any]) -> bool:
+    """For a `container` that has been read to its end, given the last packet of each stream."""
+    kind = container.format.name.split(",")[0]
+    if kind in _STATE_DURATION:
+        ends = ((one.pts + (one.duration or 0)) * one.time_base for one in last_packets if one.pts is not None)
+        stated = (container.duration or 0) / 1e6
+        if max(ends, default=0) > stated - _SLACK_SECONDS:
+            return False
+        # An MP3 may state nothing. The duration is then a guess from the size, and so never needs more bytes.
+        return kind != "mp3" or stated * (container.streams.audio[0].bit_rate or 0) / 8 > 1.001 * container.size > 0
+    if kind not in ("wav", "ogg") or not file.seekable():
+        return False
+    size = file.seek(0, os.SEEK_END)
+    if kind == "wav":
+        file.seek(4)
+        # Some writers get the size wrong by a few bytes, so the samples too must have run out.
+        promised = int.from_bytes(file.read(4), "little")
+        return size < promised < _UNKNOWN_WAV_SIZE and any(packet.is_corrupt for packet in last_packets)
+    file.seek(max(0, size - _LONGEST_OGG_PAGE))
+    _, found, page = file.read().rpartition(b"OggS\0")
+    # The rest of a page's header ends with the number of its segments, and their lengths follow.
+    return bool(found) and (len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]))
