@@ -6,9 +6,9 @@
 #include <cmath>
 #include <future>
 
+#include "../cpu/vectors.h"
 #include "../search/arithmetic.h"
 #include "lattice.h"
-#include "vectors.h"
 
 namespace w2v2::align {
 namespace {
@@ -17,7 +17,7 @@ constexpr i64 kFramesPerThread = 2048;
 constexpr float kPadding = -100;
 
 // Finds each frame's best token and its logit. Returns whether all frames have probabilities.
-W2V2_FOR_EACH_WIDTH bool listen(const Clip& clip, int tokens, float* peaks) {
+W2V2_FOR_EACH_CPU bool listen(const Clip& clip, int tokens, float* peaks) {
   bool sound = true;
   for (int frame = 0; frame < clip.frames; ++frame) {
     const float* logits = clip.logits + i64(frame) * tokens;
@@ -36,7 +36,7 @@ W2V2_FOR_EACH_WIDTH bool listen(const Clip& clip, int tokens, float* peaks) {
   return sound;
 }
 
-W2V2_FOR_EACH_WIDTH void weigh(const Clip& clip, int tokens, const float* peaks) {
+W2V2_FOR_EACH_CPU void weigh(const Clip& clip, int tokens, const float* peaks) {
   for (int frame = 0; frame < clip.frames; ++frame) {
     if (clip.places[frame] < 0) continue;
     const float *logits = clip.logits + i64(frame) * tokens, peak = peaks[frame];

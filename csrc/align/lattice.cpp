@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "vectors.h"
+#include "../cpu/vectors.h"
 
 namespace w2v2::align {
 namespace {
@@ -25,9 +25,9 @@ struct Frame {
 W2V2_INLINE int cost_of(float peak, float logit) { return int(smaller(peak - logit, kMostNats) * kUnitsPerNat); }
 
 // Takes `vectors * kLanes` places one frame on. The place before them is read too.
-W2V2_FOR_EACH_WIDTH void step(const Frame frame, int tokens, int vectors, const int* __restrict labels,
-                              const double* __restrict on_blank, const double* __restrict on_label,
-                              double* __restrict next_blank, double* __restrict next_label) {
+W2V2_FOR_EACH_CPU void step(const Frame frame, int tokens, int vectors, const int* __restrict labels,
+                            const double* __restrict on_blank, const double* __restrict on_label,
+                            double* __restrict next_blank, double* __restrict next_label) {
   for (int at = 0; at < vectors * kLanes; ++at) {
     const int label = labels[at];
     const int own = cost_of(frame.peak, frame.logits[smaller(label, tokens - 1)]);

@@ -13,7 +13,6 @@ from .transcript import Transcript
 from .vocabulary import Vocabulary
 from .writing import LABEL_BYTES, Script, Unwritable, Writer
 
-
 _NO_SCRIPT = Script([], [], b"")
 
 

@@ -14,7 +14,7 @@ def best_paths(logits: Tensor, frames: np.ndarray, labels: np.ndarray, counts: n
     ends = frames.cumsum()
     starts = np.arange(len(frames)) * logits.shape[1] if logits.dim() == 3 else ends - frames
     clips, rows = Clips(starts, frames, counts.cumsum() - counts, counts), logits.detach().flatten(0, -2)
-    gpu = backend.choose(rows)
+    gpu = backend.choose(rows) if frames.any() else "there is nothing to compute"
     table = _on_host(rows, clips, labels, blank) if isinstance(gpu, str) else _on_gpu(gpu, rows, clips, labels, blank)
 
     paths = Paths(table[0], table[1], table[2].view(np.float32))
@@ -32,4 +32,16 @@ def _on_host(rows: Tensor, clips: Clips, labels: np.ndarray, blank: int) -> np.n
 
 
 def _on_gpu(gpu: backend.Gpu, rows: Tensor, clips: Clips, labels: np.ndarray, blank: int) -> np.ndarray:
-    return _on_host(rows, clips, labels, blank)
+    from ..ops.align import kernels
+
+    short = kernels.suits(clips)
+    if short.all():
+        return kernels.launch(gpu, rows.contiguous(), clips, labels, blank).cpu().numpy()
+
+    table, on_gpu = np.empty((3, clips.frames.sum()), np.int32), short.repeat(clips.frames)
+    if short.any():
+        table[:, on_gpu] = _on_gpu(gpu, rows, clips.only(short), labels, blank)
+    long = clips.only(~short)
+    own = torch.cat([rows.narrow(0, *span) for span in zip(long.rows.tolist(), long.frames.tolist(), strict=True)])
+    table[:, ~on_gpu] = _on_host(own, long._replace(rows=long.frames.cumsum() - long.frames), labels, blank)
+    return table

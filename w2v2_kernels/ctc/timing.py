@@ -33,7 +33,7 @@ class Pieces(NamedTuple):
         texts[vocabulary.blank] = ""
         silent = [not text for text in texts]
         punctuation = [all(unicodedata.category(letter)[0] == "P" for letter in text) for text in texts]
-        return cls(np.array([*texts, None], object), np.array([*silent, False]), np.array([*punctuation, False]))
+        return cls(np.array([*texts, ""], object), np.array([*silent, False]), np.array([*punctuation, False]))
 
 
 class _Spans(NamedTuple):

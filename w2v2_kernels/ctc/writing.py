@@ -75,7 +75,7 @@ class Writer:
             if f" {form}" in self._tokens:
                 return self._labels(f" {form}")
         if any(map(str.isalnum, word)):
-            raise Unwritable(f"the tokens are phonemes or whole words, and {word!r} is not one: put spaces between them")
+            raise Unwritable(f"{word!r} is not a token: the tokens are phonemes or whole words, with spaces between")
         return b""
 
     def _nearest(self, letter: str) -> str:
@@ -98,7 +98,7 @@ class Writer:
         if self._longest == 1:
             return array("i", [tokens[letter] for letter in letters if letter in tokens]).tobytes()
 
-        # For each prefix: the fewest wildcards and then tokens that write it, and its last token with where that starts.
+        # For each prefix: the fewest misses and then tokens that write it, and its last token's start and label.
         best: list[tuple[int, int, int, int | None]] = [(0, 0, 0, None)]
         for end, letter in enumerate(letters, 1):
             ways = [(best[-1][0] + 1, best[-1][1] + 1, end - 1, tokens[_ANY] if letter.isalnum() else None)]

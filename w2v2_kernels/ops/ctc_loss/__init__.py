@@ -1,8 +1,9 @@
 """The CTC loss of raw logits, with the log-softmax fused in."""
 
+import torch
 from torch import Tensor
 
-from ...packing import Layout, Lengths
+from ...packing import Layout, Lengths, is_traced
 from .. import backend
 from ..logits import check_logits, frame_counts
 from . import plain
@@ -36,6 +37,10 @@ def ctc_loss(
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
     check_logits(logits, lengths, blank)
+    if is_traced():
+        counts = lengths.offsets.diff() if isinstance(lengths, Layout) else lengths
+        given = [None if one is None else torch.as_tensor(one) for one in (counts, labels, label_lengths)]
+        return torch.ops.w2v2_kernels.ctc_loss(logits, given[0], reduction, *given[1:], blank, zero_infinity, None)
     labels, lengths, label_lengths = to_host(labels, lengths, label_lengths)
     frames = frame_counts(logits, lengths)
     targets = read_targets(labels, label_lengths, len(frames), logits.shape[-1], blank)

@@ -64,14 +64,7 @@ def forward(
 ) -> tuple[Tensor, Trace, int]:
     """The loss, the trace, which is whole only with `keep`, and the longest span."""
     clips, tokens = len(frames), logits.shape[-1]
-    rows = logits.numel() // tokens
-    norms = logits.new_empty(rows, 3, dtype=torch.float32)
-    width = min(power_of_two(tokens, 16), 1024)
-    _ctc_norms(
-        gpu, (cdiv(rows, 2048 // width),), logits=logits, norms=norms, rows=rows, TOKENS=tokens, BLOCK_M=2048 // width,
-        BLOCK_N=width, num_warps=4, num_stages=1,
-    )  # fmt: skip
-
+    norms = frame_norms(gpu, logits)
     table, places, span = clip_table(logits, frames, targets)
     widest = int(targets.counts.max()) + 1
     block = next((size for size in BLOCKS if size >= widest), max(BLOCKS))
@@ -79,13 +72,26 @@ def forward(
     cells = table.new_empty(4 * places) if keep else None
     powers = norms.new_empty(clips) if keep else None
     # For each row and direction, the last label of the strip before and of this one.
-    edges = table.new_empty(rows, 2, 2) if block == max(BLOCKS) else None
+    edges = table.new_empty(len(norms), 2, 2) if block == max(BLOCKS) else None
     _ctc_sweep(
         gpu, (clips, 1 + keep), logits=logits, norms=norms, table=table, edges=edges, cells=cells, powers=powers,
         losses=losses, blank=blank, mean=int(reduction == "mean"), zero_infinity=int(zero_infinity), TOKENS=tokens,
         BLOCK=block, STEPS=BLOCKS[block], num_warps=cdiv(block, 32), num_stages=1,
     )  # fmt: skip
     return losses if reduction == "none" else losses.sum(), Trace(table, norms, cells, powers), span
+
+
+def frame_norms(gpu: Gpu, logits: Tensor) -> Tensor:
+    """`[rows, 3]`: each row's peak, rest and best token. The rest is NaN where a row has no probabilities."""
+    tokens = logits.shape[-1]
+    rows = logits.numel() // tokens
+    norms = logits.new_empty(rows, 3, dtype=torch.float32)
+    width = min(power_of_two(tokens, 16), 1024)
+    _ctc_norms(
+        gpu, (cdiv(rows, 2048 // width),), logits=logits, norms=norms, rows=rows, TOKENS=tokens, BLOCK_M=2048 // width,
+        BLOCK_N=width, num_warps=4, num_stages=1,
+    )  # fmt: skip
+    return norms
 
 
 @Kernel
