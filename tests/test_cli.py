@@ -53,7 +53,9 @@ def test_check_fails_when_an_op_is_wrong(tmp_path, capsys, monkeypatch, factor):
 
 
 @pytest.mark.parametrize("command", [["check"], ["transcribe", "a.wav", "--model"]], ids=["check", "transcribe"])
-def test_mistakes_get_a_message_and_no_traceback(tmp_path, capsys, command):
+def test_mistakes_get_a_message_and_no_traceback(tmp_path, capsys, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.wav").touch()
     save(tmp_path / "tiny", talkative_model())
     for mistake, named in (
         ([f"{tmp_path}/absent"], "absent"),
@@ -77,7 +79,8 @@ def _mumbling(tmp_path, monkeypatch):
     first, last, faint = {"C": 0.4, "D": 0.35, "B": 0.25}, {"D": 0.5, "B": 0.3, "E": 0.2}, {"<pad>": 0.55, "H": 0.45}
     (logits,) = frames(LABELS, first, "A", last, "|", faint, faint)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources, "read_file", lambda *_: torch.randn(2000))
+    (tmp_path / "a.wav").touch()
+    monkeypatch.setattr(sources, "_decoded", lambda *_: (piece for piece in [torch.randn(2000).numpy()]))
     monkeypatch.setattr(transcriber, "packed_logits", lambda *_: (logits, wk.Layout([len(logits)], "cpu")))
 
 
@@ -103,7 +106,7 @@ def test_decoding_flags(capsys, flags, text):
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["--lm", "absent.arpa"], 1, "No such file.*absent.arpa"),
+        (["--lm", "absent.arpa"], 1, "absent.arpa: No such file"),
         (["--lm", "tiny/config.json"], 1, "config.json: line 1"),
         (["--lm", "."], 1, "has no language model"),
         (["--lm", ""], 1, "lm must be"),

@@ -1,0 +1,60 @@
+"""The progress bar, on standard error if that is a terminal."""
+
+import os
+import sys
+
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+_FILES_BAR = "{percentage:3.0f}%|{bar}| {n}/{total} files{postfix} [{elapsed}<{remaining}]"
+_TIME_BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
+_NO_BAR = "{desc} [{elapsed}]"
+_CHEAP_DRAWS_PER_SECOND = 200
+
+
+class Progress:
+    """It counts files, or with only one, its seconds of audio."""
+
+    def __init__(self, files: list[str]) -> None:
+        shown = sys.stderr.isatty()
+        self._by_file, self._seconds = len(files) > 1, 0.0
+        total = len(files) if self._by_file else _duration(files[0]) if shown else None
+        layout = _FILES_BAR if self._by_file else _TIME_BAR if total else _NO_BAR
+        self._bar = tqdm(
+            total=total, bar_format=layout, disable=not shown, leave=False, dynamic_ncols=True, miniters=0, smoothing=0
+        )
+
+    def audio_done(self, seconds: float) -> None:
+        self._seconds += seconds
+        done = f"{self._bar.format_interval(self._seconds)} of audio"
+        if self._by_file:
+            self._bar.set_postfix_str(done, refresh=False)
+            self._bar.update(0)
+        else:
+            self._bar.set_description_str(done, refresh=False)
+            # A file's header may understate its length.
+            self._bar.update(min(self._seconds, self._bar.total or 0) - self._bar.n)
+
+    def file_done(self) -> None:
+        self._bar.update(self._by_file)
+        # A batch's files finish together, so tqdm would draw only the first and be stale until the next batch.
+        if self._bar.n < _CHEAP_DRAWS_PER_SECOND * self._bar.format_dict["elapsed"]:
+            self._bar.refresh()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _duration(path: str) -> float | None:
+    """The seconds that the file's header gives. What is wrong with the file is reported when it is decoded."""
+    import av
+
+    if not os.path.isfile(path):  # A pipe can be read only once.
+        return None
+    try:
+        with (
+            open(path, "rb") as file,
+            av.open(file, "r", container_options={"protocol_whitelist": "none"}) as container,
+        ):
+            return container.duration / av.time_base if container.duration else None
+    except (OSError, ValueError, av.FFmpegError):
+        return None
