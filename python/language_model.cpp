@@ -33,6 +33,11 @@ NgramModel read_kenlm_buffer(nb::ndarray<const u8, nb::ndim<1>, nb::c_contig, nb
   return read_kenlm({reinterpret_cast<const char*>(file.data()), file.size()});
 }
 
+template <class Bytes>
+nb::bytes to_bytes(const Bytes& bytes) {
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
 std::vector<u64> counts(const NgramModel& model) {
   std::vector<u64> counts = {model.unigrams.size()};
   for (const auto& table : model.tables) counts.push_back(table.size());
@@ -59,7 +64,9 @@ void bind_language_model(nb::module_& module) {
   nb::class_<NgramModel>(module, "NgramModel")
       .def_prop_ro("order", [](const NgramModel& model) { return model.view().order; })
       .def_prop_ro("counts", counts)
-      .def_prop_ro("words", [](const NgramModel& model) { return nb::bytes(model.words.data(), model.words.size()); })
+      .def_prop_ro("words", [](const NgramModel& model) { return to_bytes(model.words); })
+      .def("ordinary_lines", [](const NgramModel& model) { return to_bytes(model.ordinary_lines()); })
+      .def("default_list", [](const NgramModel& model) { return to_bytes(model.default_list()); })
       .def_prop_ro(
           "has_backoff",
           [](const NgramModel& model) { return Column<u8>(model.has_backoff.data(), {model.has_backoff.size()}); })
@@ -70,6 +77,7 @@ void bind_language_model(nb::module_& module) {
                    })
       .def("score", score, "ids"_a, "bos"_a, "eos"_a);
 
+  module.attr("KENLM_START") = to_bytes(kKenlmStart);
   module.def("read_arpa", read_arpa_stream, "read"_a, "likely_bytes"_a);
   module.def("read_kenlm", read_kenlm_buffer, "file"_a);
 }

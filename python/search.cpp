@@ -1,11 +1,8 @@
-// The beam search: its tables, its options, one function for both back ends, and streams.
+// The beam search: its options, one function for both back ends, and streams.
 #include "cpu/search.h"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "cuda/search.h"
@@ -15,9 +12,6 @@ using namespace nb::literals;
 using namespace w2v2;
 
 namespace {
-
-template <class T>
-using Column = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // Forwards to a Python object with the same methods, in which addresses are integers.
 class PythonDevice : public Device {
@@ -136,16 +130,6 @@ void feed(Stream& stream, const nb::ndarray<nb::ro>& logits, u32 frames) {
   stream.feed(piece);
 }
 
-void add_words(Lexicon& lexicon, nb::bytes lines, Column<bool> listed, Column<int64_t> words) {
-  std::vector<std::string_view> spellings;
-  for (std::string_view rest(lines.c_str(), lines.size()); !rest.empty();) {
-    spellings.push_back(rest.substr(0, rest.find('\n')));
-    rest.remove_prefix(std::min(rest.size(), spellings.back().size() + 1));
-  }
-  lexicon.add(spellings, std::vector<bool>(listed.data(), listed.data() + listed.size()),
-              std::vector<u32>(words.data(), words.data() + words.size()));
-}
-
 }  // namespace
 
 void bind_search(nb::module_& module) {
@@ -164,9 +148,6 @@ void bind_search(nb::module_& module) {
       .def_rw("prune_history_from", &Options::prune_history_from)
       .def_rw("worst_alignment", &Options::worst_alignment)
       .def("check", [](const Options& options) { check(options); });
-  nb::class_<Pieces>(module, "Pieces").def(nb::init<const std::vector<std::string>&, u32>());
-  nb::class_<Lexicon>(module, "Lexicon").def(nb::init<std::shared_ptr<const NgramModel>, bool>()).def("add", add_words);
-  nb::class_<Hotwords>(module, "Hotwords").def(nb::init<const std::vector<std::string>&>());
   nb::class_<Stream>(module, "Stream")
       .def("__init__", open_stream, "pieces"_a, "lexicon"_a.none(), "hotwords"_a.none(), "options"_a,
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())

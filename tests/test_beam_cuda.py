@@ -128,7 +128,8 @@ def test_real_logits_in_the_emulator(emulator, data):
 
 @pytest.fixture(scope="module", params=SANITIZERS)
 def sanitized(request, tmp_path_factory):
-    sources = ["tests/native/compare_back_ends.cpp", EMULATOR, "csrc/lm/arpa.cpp", "csrc/lm/scanner.cpp"]
+    sources = ["tests/native/compare_back_ends.cpp", EMULATOR]
+    sources += [f"csrc/lm/{name}.cpp" for name in ("arpa", "model", "scanner")]
     sources += [path for folder in ("cpu", "cuda", "search") for path in native.ROOT.glob(f"csrc/{folder}/*.cpp")]
     return native.build(tmp_path_factory.mktemp(request.param), sources, UNFUSED, *SANITIZERS[request.param])
 

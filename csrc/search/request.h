@@ -20,6 +20,11 @@ struct Batch {
   int tokens;
   Format format;
 
+  // One clip, whose frames follow each other in memory.
+  static Batch of(const float* logits, u32 frames, int tokens) {
+    return {{{reinterpret_cast<const char*>(logits), frames}}, i64(sizeof(float)) * tokens, tokens, Format::kFloat32};
+  }
+
   ClipLogits logits(size_t clip) const { return {clips[clip].data, frame_bytes, clips[clip].frames, tokens, format}; }
 
   // Work starts on the long clips, so that the short ones fill the gaps at its end.

@@ -1,7 +1,9 @@
 #include "words.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
+#include <unordered_set>
 
 namespace w2v2 {
 namespace {
@@ -32,6 +34,17 @@ u64 count_prefixes(std::vector<std::string_view> words) {
   return count;
 }
 
+std::string_view take_letter(std::string_view& text) {
+  const std::string_view letter =
+      text.substr(0, std::find_if(text.begin() + 1, text.end(), starts_letter) - text.begin());
+  text.remove_prefix(letter.size());
+  return letter;
+}
+
+void require_each_word(const NgramModel& model, size_t count) {
+  if (count != model.unigrams.size()) throw std::invalid_argument("there must be one item for each word of the model");
+}
+
 }  // namespace
 
 Pieces::Pieces(const std::vector<std::string>& pieces, u32 blank) : blank(blank), offsets{0} {
@@ -48,23 +61,61 @@ Pieces::Pieces(const std::vector<std::string>& pieces, u32 blank) : blank(blank)
   append(" ");  // `Scorer::closing`.
 }
 
-void Lexicon::add(const std::vector<std::string_view>& spellings, const std::vector<bool>& listed,
-                  const std::vector<u32>& words) {
-  const size_t known = std::min({spellings.size(), listed.size(), model->unigrams.size(), size_t(1) << 30});
+Lexicon::Lexicon(std::shared_ptr<const NgramModel> ngrams, std::vector<u8> list)
+    : model(std::move(ngrams)), listed(std::move(list)) {
+  if (model->unigrams.size() > 1u << 30) throw std::invalid_argument("beam search takes at most 2^30 words");
+  if (!listed.empty()) require_each_word(*model, listed.size());
+}
+
+void Lexicon::add(std::string_view lines, const std::vector<u8>& chosen) {
+  const std::vector<std::string_view> spellings = split_lines(lines);
+  require_each_word(*model, spellings.size());
+  if (!chosen.empty()) require_each_word(*model, chosen.size());
+  std::vector<u32> words;
+  for (u32 word = 0; word < spellings.size(); ++word) {
+    if (chosen.empty() || chosen[word]) words.push_back(word);
+  }
+  const std::vector<Weights>& unigrams = model->unigrams;
+  std::stable_sort(words.begin(), words.end(),
+                   [&](u32 a, u32 b) { return unigrams[a].probability > unigrams[b].probability; });
+
   prefixes.reserve(count_prefixes(spellings) + 1);  // A full table would double on the next look at it.
   for (const u32 word : words) {
-    if (word >= known) throw std::invalid_argument("no word has the id " + std::to_string(word));
     each_prefix(spellings[word], [&](u64 hash, int, std::string_view rest) {
       LexiconPrefix& prefix = prefixes.insert(hash).first;
-      prefix.starts_listed |= listed[word] && has_list;
+      prefix.starts_listed |= !listed.empty() && listed[word];
       if (!rest.empty()) {
         prefix.next_letters |= letter_bit(rest[0], rest.size() > 1 ? rest[1] : 0);
       } else if (prefix.word == kUnknownWord) {
         prefix.word = word;
-        prefix.listed = listed[word];
+        prefix.listed = listed.empty() || listed[word];
       }
     });
   }
+}
+
+std::vector<u8> spellable(std::string_view lines, std::string_view letters) {
+  std::unordered_set<std::string_view> known;
+  while (!letters.empty()) known.insert(take_letter(letters));
+  std::vector<u8> flags;
+  for (std::string_view word : split_lines(lines)) {
+    bool fits = !word.empty();
+    while (fits && !word.empty()) fits = known.count(take_letter(word));
+    flags.push_back(fits);
+  }
+  return flags;
+}
+
+bool is_most(const NgramModel& model, const std::vector<u8>& chosen) {
+  require_each_word(model, chosen.size());
+  const std::string lines = model.ordinary_lines();
+  double lead = 0;
+  size_t word = 0;
+  for (const std::string_view line : split_lines(lines)) {
+    if (!line.empty()) lead += (chosen[word] ? 1 : -1) * std::pow(10., model.unigrams[word].probability);
+    ++word;
+  }
+  return lead >= 0;
 }
 
 Hotwords::Hotwords(const std::vector<std::string>& words) {

@@ -24,18 +24,24 @@ struct Pieces {
 
 // An n-gram model, and how the tokens spell its words.
 struct Lexicon {
-  // Without a list of known words, all the model's are known once they end, and none before.
-  Lexicon(std::shared_ptr<const NgramModel> model, bool has_list) : model(std::move(model)), has_list(has_list) {}
+  // `listed` goes by word id. A word that is not listed counts as unknown, but keeps its n-grams. If `listed` is empty,
+  // all the model's words are known once they end, and none before.
+  Lexicon(std::shared_ptr<const NgramModel> model, std::vector<u8> listed);
 
-  // `spellings` and `listed` go by word id, and `words` are added in their order. If two have the same spelling, it
-  // stays with the first. A word that is not listed counts as unknown, but keeps its n-grams.
-  void add(const std::vector<std::string_view>& spellings, const std::vector<bool>& listed,
-           const std::vector<u32>& words);
+  // Adds the spellings in `lines`, which has one for each word id, or only the `chosen` among them. If two words have
+  // the same spelling, it stays with the one of an earlier call, or else with the likelier.
+  void add(std::string_view lines, const std::vector<u8>& chosen = {});
 
   std::shared_ptr<const NgramModel> model;
-  bool has_list;
+  std::vector<u8> listed;
   OwnedTable<LexiconPrefix> prefixes;
 };
+
+// For each line, whether it is a word made of `letters`.
+std::vector<u8> spellable(std::string_view lines, std::string_view letters);
+
+// Whether the `chosen` words have half or more of the probability of the model's ordinary words.
+bool is_most(const NgramModel& model, const std::vector<u8>& chosen);
 
 struct Hotwords {
   explicit Hotwords(const std::vector<std::string>& words);

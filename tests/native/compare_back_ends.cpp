@@ -8,7 +8,6 @@
 #include <fstream>
 #include <iostream>
 #include <map>
-#include <numeric>
 #include <sstream>
 
 #include "cpu/search.h"
@@ -77,12 +76,9 @@ std::unique_ptr<Lexicon> read_lexicon(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) return nullptr;
   const auto source = [&](char* buffer, size_t size) { return size_t(file.read(buffer, size).gcount()); };
-  auto lexicon = std::make_unique<Lexicon>(std::make_shared<NgramModel>(read_arpa(source, 1 << 20)), true);
-  const std::vector<std::string> words = lines_of(std::istringstream(lexicon->model->words));
-  std::vector<u32> all_but_unknown(words.size() - 1);
-  std::iota(all_but_unknown.begin(), all_but_unknown.end(), 1);
-  const std::vector<u8>& listed = lexicon->model->has_backoff;
-  lexicon->add({words.begin(), words.end()}, std::vector<bool>(listed.begin(), listed.end()), all_but_unknown);
+  const auto model = std::make_shared<NgramModel>(read_arpa(source, 1 << 20));
+  auto lexicon = std::make_unique<Lexicon>(model, model->default_list());
+  lexicon->add(model->ordinary_lines());
   return lexicon;
 }
 

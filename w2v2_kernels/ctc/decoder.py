@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self, Unpack
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from .. import ops
 from ..ops.logits import check_logits, frame_counts
 from ..packing import Layout, Lengths
 from . import aligning, drop_in, pretrained
-from .arrays import Array, as_tensor
+from .arrays import Array, as_lengths, as_tensor, is_array
 from .beam import BeamSearch, BeamStream, Found, joined
 from .language_model import LanguageModel
 from .options import BeamOptions, to_native
@@ -24,8 +23,6 @@ from .vocabulary import Vocabulary
 
 FRAME_SECONDS = 0.02
 """Wav2Vec2's 320 samples at 16 kHz."""
-
-Logits = Array
 
 
 class CTCDecoder:
@@ -97,20 +94,20 @@ class CTCDecoder:
     def lm(self) -> LanguageModel | None:
         return self._lm
 
-    def greedy(self, logits: Logits, lengths: Lengths | Layout | None = None) -> list[Transcript]:
+    def greedy(self, logits: Array, lengths: Lengths | Array | Layout | None = None) -> list[Transcript]:
         """The most likely token of each frame, collapsed: one transcript per clip.
 
         Args:
             logits: `[clips, frames, tokens]`, or packed `[frames, tokens]`. Log-probabilities serve as well.
             lengths: The frames in each clip, by default all. For packed logits, their layout.
         """
-        runs = ops.greedy(self._tensor(logits), lengths, self.vocabulary.blank)
+        runs = ops.greedy(self._tensor(logits), as_lengths(lengths), self.vocabulary.blank)
         return self.vocabulary.transcripts(runs, self.frame_seconds)
 
     def beam(
         self,
-        logits: Logits,
-        lengths: Lengths | Layout | None = None,
+        logits: Array,
+        lengths: Lengths | Array | Layout | None = None,
         beam_width: int | None = None,
         hotwords: Iterable[str] | None = None,
         n_best: int = 1,
@@ -125,8 +122,7 @@ class CTCDecoder:
             n_best: Each transcript gets up to `n_best - 1` runners-up as its `alternatives`.
             options: pyctcdecode's, with its defaults or the language model's; `backend`; `threads`.
         """
-        logits = self._checked(logits, lengths)
-        counts = frame_counts(logits, lengths)
+        logits, counts = self._counted(logits, lengths)
         found = self._search(logits, counts, hotwords, beam_width=beam_width, n_best=n_best, **options)
         return found.transcripts(self.vocabulary, self.frame_seconds)
 
@@ -154,7 +150,7 @@ class CTCDecoder:
             decoding = GreedyStream(self.vocabulary.blank)
         return Stream(decoding, self._checked_clip, self.vocabulary, self.frame_seconds)
 
-    def align(self, logits: Logits, lengths: Lengths | Layout | None, texts: Iterable[str]) -> list[Transcript]:
+    def align(self, logits: Array, lengths: Lengths | Array | Layout | None, texts: Iterable[str]) -> list[Transcript]:
         """The times of each clip's known text, on the likeliest path that spells it.
 
         A text that cannot be aligned gives a transcript with an `error` and no words.
@@ -163,12 +159,11 @@ class CTCDecoder:
             logits, lengths: As for `greedy`.
             texts: One for each clip, as people write it. Its words are what white space separates.
         """
-        logits = self._checked(logits, lengths)
-        return aligning.align(self.vocabulary, logits, frame_counts(logits, lengths), texts, self.frame_seconds)
+        return aligning.align(self.vocabulary, *self._counted(logits, lengths), texts, self.frame_seconds)
 
     def batch_decode(
         self,
-        logits: Logits | Sequence[Logits],
+        logits: Array | Sequence[Array],
         pool: object = None,
         num_processes: int | None = None,
         beam_width: int | None = None,
@@ -201,14 +196,14 @@ class CTCDecoder:
         )
         return drop_in.decoded(found, self.vocabulary, n_best, output_word_offsets)
 
-    def decode(self, logits: Logits, *arguments: Any, **options: Any) -> drop_in.Decoded:
+    def decode(self, logits: Array, *arguments: Any, **options: Any) -> drop_in.Decoded:
         """`batch_decode` for one clip's `[frames, tokens]`, with its arguments from `beam_width` on."""
         fields = self.batch_decode([logits], None, None, *arguments, **options)
         return drop_in.Decoded({name: items[0] for name, items in fields.items()})
 
     def decode_beams(
         self,
-        logits: Logits,
+        logits: Array,
         beam_width: int | None = None,
         beam_prune_logp: float | None = None,
         token_min_logp: float | None = None,
@@ -231,12 +226,9 @@ class CTCDecoder:
         )
         return drop_in.Beams(found, self.vocabulary)
 
-    def _as_pyctcdecode(
-        self, logits: Logits | Sequence[Logits], beam_width: int | None, n_best: int | None, **options: Any
-    ) -> Found:
-        if isinstance(logits, Tensor) or (isinstance(logits, np.ndarray) and logits.dtype != object):
-            rows = self._checked(logits, None)
-            counts = frame_counts(rows, None)
+    def _as_pyctcdecode(self, logits: Any, beam_width: int | None, n_best: int | None, **options: Any) -> Found:
+        if is_array(logits):
+            rows, counts = self._counted(logits, None)
         else:
             clips = [self._checked_clip(clip) for clip in logits]
             counts = tuple(map(len, clips))
@@ -245,17 +237,18 @@ class CTCDecoder:
         n_best = width if n_best is None else min(n_best, width)
         return self._search(rows, counts, beam_width=width, n_best=n_best, worst_alignment=True, **options)
 
-    def _checked_clip(self, logits: Logits) -> Tensor:
+    def _checked_clip(self, logits: Array) -> Tensor:
         if (logits := as_tensor(logits)).dim() != 2:
             raise ValueError(f"one clip's logits must be [frames, tokens], not {tuple(logits.shape)}")
-        return self._checked(logits[None], None)[0]
+        return self._counted(logits[None], None)[0][0]
 
-    def _checked(self, logits: Logits, lengths: Lengths | Layout | None) -> Tensor:
-        logits = self._tensor(logits)
+    def _counted(self, logits: Array, lengths: Lengths | Array | Layout | None) -> tuple[Tensor, tuple[int, ...]]:
+        """The logits, checked, and each clip's frames."""
+        logits, lengths = self._tensor(logits), as_lengths(lengths)
         check_logits(logits, lengths, self.vocabulary.blank)
-        return logits
+        return logits, frame_counts(logits, lengths)
 
-    def _tensor(self, logits: Logits) -> Tensor:
+    def _tensor(self, logits: Array) -> Tensor:
         """Known to go with the vocabulary, unless `check_logits` would refuse it."""
         logits = as_tensor(logits)
         if logits.dim() > 1 and logits.is_floating_point():

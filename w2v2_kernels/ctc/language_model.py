@@ -2,11 +2,9 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
-from io import StringIO
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -102,7 +100,7 @@ class LanguageModel:
 
     def ordinary_lines(self) -> str:
         """The words in the order of their ids, a line each, with the lines of the marks left empty."""
-        return re.sub(f"(?m)^({'|'.join(MARKS)})$", "", self.ngrams.words.decode(errors="surrogateescape"))
+        return self.ngrams.ordinary_lines().decode(errors="surrogateescape")
 
     def score(self, sentence: str, bos: bool = True, eos: bool = True) -> float:
         """The log10 probability of words as the model spells them, with no weights: what `kenlm.Model.score` gives."""
@@ -114,9 +112,7 @@ class LanguageModel:
 
     def _list(self, unigrams: Iterable[str] | Name | None) -> np.ndarray | None:
         if unigrams is None:
-            listed = self.ngrams.has_backoff.astype(bool)  # Empty for a binary.
-            lines = StringIO(self.ordinary_lines())
-            return listed if any(flag and line != "\n" for flag, line in zip(listed, lines, strict=False)) else None
+            return np.frombuffer(flags, bool).copy() if (flags := self.ngrams.default_list()) else None
         if isinstance(unigrams, str | os.PathLike):
             unigrams = pretrained.read_text(Path(unigrams)).split("\n")
         if not (wanted := {line.strip() for line in unigrams} - {"", *MARKS}):

@@ -9,7 +9,7 @@ from io import BufferedReader
 from . import _native
 
 _GZIP = b"\x1f\x8b"
-_KENLM = b"mmap lm "
+_KENLM = _native.KENLM_START
 _OTHER_ARCHIVES = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
 # More than gzip achieves on ARPA text, which is about 3. Too low a guess only costs the tables some growing.
 _GZIP_RATIO = 4

@@ -25,18 +25,16 @@ class Speller:
 
     def lexicon(self, lm: LanguageModel) -> _native.Lexicon:
         # The words stay in one string, a line each: as a list, they would take half the memory of their n-grams.
-        lines, scores = lm.ordinary_lines(), lm.ngrams.unigram_scores
-        forms = [self._respell(lines), *self._other_cases(lines)]
+        lines = lm.ordinary_lines()
+        forms = [_encoded(form) for form in (self._respell(lines), *self._other_cases(lines))]
         self._check_fit(lm, forms)
 
-        lexicon = _native.Lexicon(lm.ngrams, lm.listed is not None)
-        listed = np.ones(len(scores), bool) if lm.listed is None else lm.listed
+        lexicon = _native.Lexicon(lm.ngrams, b"" if lm.listed is None else lm.listed.tobytes())
         # Words that differ only in case may come to one spelling. It goes to the one that had it, or the likeliest.
-        order = np.argsort(-scores, kind="stable")
-        if forms[0] != lines and (as_they_are := self._spellable(lines)).any():
-            lexicon.add(lines.encode(errors="surrogateescape"), listed, order[as_they_are[order]])
+        if forms[0] != (written := _encoded(lines)) and (as_they_are := self._spellable(written)).any():
+            lexicon.add(written, as_they_are.tobytes())
         for form in forms:
-            lexicon.add(form.encode(errors="surrogateescape"), listed, order)
+            lexicon.add(form)
         return lexicon
 
     def hotwords(self, text: str) -> _native.Hotwords:
@@ -68,16 +66,14 @@ class Speller:
             return []
         return [self._respell(lines.swapcase()), self._respell("".join(map(str.capitalize, StringIO(lines))))]
 
-    def _spellable(self, lines: str) -> np.ndarray:
-        letters = self._letters | {"\n"}
-        return np.fromiter((line != "\n" and letters.issuperset(line) for line in StringIO(lines)), bool)
+    def _spellable(self, lines: bytes) -> np.ndarray:
+        return np.frombuffer(_native.spellable(lines, "".join(self._letters)), bool)
 
-    def _check_fit(self, lm: LanguageModel, forms: list[str]) -> None:
+    def _check_fit(self, lm: LanguageModel, forms: list[bytes]) -> None:
         spelled = np.any([self._spellable(form) for form in forms], axis=0)
-        ordinary = np.fromiter((line != "\n" for line in StringIO(forms[0])), bool)
-        probabilities = 10 ** lm.ngrams.unigram_scores.astype(float) * ordinary
-        if not spelled.any() or probabilities[spelled].sum() < probabilities.sum() / 2:
-            example = lm.words[(probabilities * ~spelled).argmax()]
+        if not (spelled.any() and _native.is_most(lm.ngrams, spelled.tobytes())):
+            missed = ~spelled & [bool(line) for line in forms[0].split(b"\n")[:-1]]
+            example = lm.words[np.where(missed, lm.ngrams.unigram_scores, -np.inf).argmax()]
             if not spelled.any():
                 raise ValueError(f"the vocabulary can spell no word of {lm.path}, such as {example!r}")
             warnings.warn(f"the vocabulary cannot spell most words of {lm.path}, such as {example!r}", stacklevel=2)
@@ -99,3 +95,7 @@ class Speller:
             if any(text[start:end] in self._pieces for start in reversed(ends)):
                 ends.append(end)
         return ends[-1] == len(text)
+
+
+def _encoded(lines: str) -> bytes:
+    return lines.encode(errors="surrogateescape")

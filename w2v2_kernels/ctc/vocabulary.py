@@ -8,14 +8,13 @@ from itertools import pairwise
 import numpy as np
 
 from ..ops import Runs
+from . import _native
 from .transcript import Character, Transcript, Word
 
 WORD_START = "▁"
 """SentencePiece's mark on a token that opens a word."""
-_CONTINUATION = "##"
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
 _STRETCH = re.compile(r"(\s+)|(\S+)")
-_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
 
 
 class Vocabulary:
@@ -36,7 +35,7 @@ class Vocabulary:
             raise ValueError(f"the blank is token {blank}, but there are {len(self.labels)} labels")
         self.blank = blank
         self._tidy = tidy or str
-        self._pieces = np.array(_spell(self.labels, word_delimiter), object)
+        self._pieces = np.array(_native.spell(self.labels, word_delimiter), object)
         needed = (token for token, label in enumerate(self.labels) if not (label in spare or _SPECIAL.fullmatch(label)))
         self._fewest_logits = 1 + max(blank, max(needed, default=0))
 
@@ -59,7 +58,7 @@ class Vocabulary:
 
     def mark_unknown(self, text: str) -> str:
         """With the unknown token as pyctcdecode writes it."""
-        return _UNKNOWN.sub("⁇", text) if "<" in text or "[" in text else text
+        return _native.mark_unknown(text) if "<" in text or "[" in text else text
 
     def texts(self, runs: Runs, squeeze: bool = False) -> list[str]:
         """With `squeeze`, two delimiters in a row leave one space."""
@@ -120,11 +119,3 @@ class Vocabulary:
 
 def _seconds(start: int, end: int, frame_seconds: float) -> tuple[float, float]:
     return round(start * frame_seconds, 6), round(end * frame_seconds, 6)
-
-
-def _spell(labels: Sequence[str], word_delimiter: str | None) -> list[str]:
-    continuations = [label.startswith(_CONTINUATION) and label != _CONTINUATION for label in labels]
-    if word_delimiter not in labels and any(continuations):
-        pairs = zip(labels, continuations, strict=True)
-        return [label.removeprefix(_CONTINUATION) if continues else f" {label}" for label, continues in pairs]
-    return [" " if label == word_delimiter else label.replace(WORD_START, " ") for label in labels]
