@@ -168,6 +168,15 @@ def test_damage_within_a_file_is_reported_and_keeps_the_times():
     assert fault.startswith("the file is damaged at 3.")
 
 
+@pytest.mark.parametrize("kind", ["flac", "ogg"])
+def test_a_hole_that_ffmpeg_skips_is_reported_and_keeps_the_times(kind):
+    data = bytearray(encoded(kind, CODECS[kind]))
+    data[len(data) // 2 : len(data) * 6 // 10] = bytes(len(data) // 10)
+    seconds, fault = read(data)
+    assert seconds == pytest.approx(6, abs=0.1)
+    assert fault.startswith("the file is damaged at ")
+
+
 def test_sound_may_end_before_the_picture():
     assert read(encoded("matroska", "flac", 2, picture=5)) == (2, None)
 
@@ -184,6 +193,25 @@ def test_encoded_audio_in_memory_and_rows_of_datasets(tiny, tmp_path):
     forms = [data, io.BytesIO(data), {"bytes": data, "path": "gone.wav"}, {"audio": {"bytes": None, "path": str(path)}}]
     assert [transcriber(form) for form in forms] == [transcriber(path)] * 4
     assert transcriber(np.array([str(path)])) == [transcriber(path)]
+
+
+@pytest.mark.parametrize("small", [True, False])
+def test_a_generator_may_reuse_a_temporary_file(tiny, tmp_path, monkeypatch, small):
+    transcriber, path = wk.Transcriber.from_pretrained(tiny, "cpu"), tmp_path / "download.wav"
+    clips = (3000 * torch.randn(6, 4000)).short().numpy()
+    if not small:
+        monkeypatch.setattr(sources, "_SMALL_FILE", 100)
+
+    def downloads():
+        for clip in clips:
+            yield write_wav(path, clip / 2**15)
+            if not small:
+                path.unlink()
+        yield tmp_path / "missing.wav"
+
+    *found, error = transcriber.each(downloads())
+    assert [one.text for one in found] == [one.text for one in transcriber(list(clips))]
+    assert str(error) == f"{tmp_path / 'missing.wav'}: No such file or directory"
 
 
 def test_arrays_at_another_rate_are_resampled_as_files_are(tiny, tmp_path):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import w2v2_kernels as wk
 from bench.workloads import CHECKPOINT
-from w2v2_kernels.nn.feature_encoder import count_frames
+from w2v2_kernels.nn.conv_stack import count_frames
 from w2v2_kernels.packing import Layout
 from w2v2_kernels.transcribe import AudioError, sources, windows
 

@@ -25,12 +25,16 @@ def talkative_model(kind="group", **overrides):
     return model
 
 
+def local_processor(folder, vocabulary, *, normalize=True, **tokenizer_options):
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    tokenizer = Wav2Vec2CTCTokenizer(str(folder / "vocab.json"), **tokenizer_options)
+    return Wav2Vec2Processor(Wav2Vec2FeatureExtractor(do_normalize=normalize), tokenizer)
+
+
 def save(folder, model, *, normalize=True, vocabulary=None, **tokenizer_options):
     """Write a checkpoint, and return its processor."""
     model.save_pretrained(folder)
-    (folder / "vocab.json").write_text(json.dumps(vocabulary or numbered(LABELS)))
-    tokenizer = Wav2Vec2CTCTokenizer(str(folder / "vocab.json"), **tokenizer_options)
-    processor = Wav2Vec2Processor(Wav2Vec2FeatureExtractor(do_normalize=normalize), tokenizer)
+    processor = local_processor(folder, vocabulary or numbered(LABELS), normalize=normalize, **tokenizer_options)
     processor.save_pretrained(folder)
     return processor
 

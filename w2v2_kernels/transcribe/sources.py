@@ -3,8 +3,10 @@
 import io
 import numbers
 import os
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,7 +18,9 @@ from . import arrays
 from .arrays import Samples
 
 Source = str | os.PathLike[str] | bytes | BinaryIO | np.ndarray | Tensor | list[float] | Mapping[str, Any]
+_Opener = Callable[[], AbstractContextManager[Any]]
 
+_SMALL_FILE = 2**25
 _RATES = range(1000, 768_001)
 """Anything else is a slip, such as kilohertz, and upsampling from it could fill the memory."""
 
@@ -38,7 +42,7 @@ class Recording:
     Attributes:
         pieces: Mono float32 at the model's rate.
         ready: Whether reading them takes no work.
-        held: How many samples it keeps in memory until it has been read.
+        held: How many samples, or bytes of a file, it keeps in memory until it has been read.
         fault: The first thing that went wrong.
     """
 
@@ -84,22 +88,25 @@ def recording(source: Any, index: int, rate: int, given: int | None = None, *, c
     Args:
         rate: The model's.
         given: That of an array which does not say.
-        copy: Whether the caller may write to an array before it has been read.
+        copy: Whether the caller may write to an array or a file, or delete it, before it has been read.
     """
     name = f"clip {index}"
     try:
         source, given = _unwrapped(source, given or rate)
         if isinstance(source, str | os.PathLike):
-            return Recording(index, os.fsdecode(source), _decoded(source, rate))
-        if isinstance(source, bytes | io.IOBase):
-            return Recording(index, name, _decoded(source, rate), held=len(source) if isinstance(source, bytes) else 0)
+            name = os.fsdecode(source)
+            opened, held = _kept(source) if copy else (partial(open, source, "rb"), 0)
+            return Recording(index, name, _decoded(opened, rate), held=held)
+        if isinstance(source, bytes):
+            return Recording(index, name, _decoded(partial(_in_memory, source), rate), held=len(source))
+        if isinstance(source, io.IOBase) and not isinstance(source, io.TextIOBase):
+            return Recording(index, name, _decoded(partial(nullcontext, source), rate))
         if hasattr(source, "__getitem__") and not hasattr(source, "__len__") and not np.isscalar(source):
             return Recording(index, name, _from_decoder(source, rate))
         array, given = arrays.checked(source), check_rate(given)
-    except ValueError as error:
-        return Recording(
-            index, name, _from_array(np.empty((0, 1), np.float32), rate, rate), ready=True, fault=str(error)
-        )
+    except (OSError, ValueError) as error:
+        nothing = _from_array(np.empty((0, 1), np.float32), rate, rate)
+        return Recording(index, name, nothing, ready=True, fault=reason(error))
     if isinstance(array, Tensor) and given != rate:
         array = arrays.checked(array.cpu())
     elif copy and not isinstance(source, np.memmap):
@@ -109,7 +116,13 @@ def recording(source: Any, index: int, rate: int, given: int | None = None, *, c
 
 def read_file(path: str | os.PathLike[str], rate: int) -> Tensor:
     """All of a local file's audio, in mono at `rate`."""
-    return torch.from_numpy(np.concatenate([np.empty(0, np.float32), *_decoded(path, rate)]))
+    pieces = _decoded(partial(open, path, "rb"), rate)
+    return torch.from_numpy(np.concatenate([np.empty(0, np.float32), *pieces]))
+
+
+def reason(error: OSError | ValueError) -> str:
+    """Without the path, which starts our messages anyway."""
+    return getattr(error, "strerror", None) or str(error)
 
 
 def _unwrapped(source: Any, rate: Any) -> tuple[Any, Any]:
@@ -126,10 +139,28 @@ def _unwrapped(source: Any, rate: Any) -> tuple[Any, Any]:
     raise ValueError(f'a dictionary needs "audio", "array", "raw", "bytes" or "path", and this has {list(source)}')
 
 
-def _decoded(source: Any, rate: int) -> Generator[np.ndarray, None, None]:
+def _kept(path: str | os.PathLike[str]) -> tuple[_Opener, int]:
+    """A file that may be deleted or, if it is small, written again before it is decoded, and the bytes kept of it."""
+    file = open(path, "rb")  # noqa: SIM115  Decoding closes it.
+    if not 0 < os.fstat(file.fileno()).st_size <= _SMALL_FILE:
+        return lambda: file, 0
+    with file:
+        data = file.read()
+    return partial(_in_memory, data, file.name), len(data)
+
+
+def _in_memory(data: bytes, name: str = "") -> BinaryIO:
+    raw: Any = io.BytesIO(data)
+    raw.name = name  # FFmpeg tells some formats by their extension.
+    return io.BufferedReader(raw)
+
+
+def _decoded(opened: _Opener, rate: int) -> Generator[np.ndarray, None, None]:
+    """We open files ourselves, because FFmpeg reads a name with a colon in it as a URL."""
     from .files import decode  # Arrays at the model's rate need no PyAV.
 
-    yield from decode(io.BytesIO(source) if isinstance(source, bytes) else source, rate)
+    with opened() as file:
+        yield from decode(file, rate)
 
 
 def _from_decoder(decoder: Any, rate: int) -> Generator[Samples, None, None]:

@@ -208,7 +208,7 @@ class Transcriber:
         rate, device = self.sampling_rate, input_device(self.model)
         given = None if given_rate is None else sources.check_rate(given_rate)
         stored = isinstance(audio, list | tuple | np.ndarray)
-        # A generator may fill the same buffer again, and we read ahead.
+        # A generator may fill the same buffer or temporary file again, and we read ahead.
         recordings = (sources.recording(one, at, rate, given, copy=not stored) for at, one in enumerate(audio))
         # On the CPU one thread is far ahead of the model. One recording alone is not worth starting it.
         threads = 1 if device.type == "cpu" else min(GPU_THREADS, os.cpu_count() or 1)

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from .arrays import Samples
-from .sources import Recording
+from .sources import Recording, reason
 
 SECONDS = 20
 """Base checkpoints were trained on about this much, and make more errors in longer windows."""
@@ -77,7 +77,7 @@ class Cutter(NamedTuple):
                         yield cut(samples, self.step)
                         start, length, pieces = start + self.step, length - self.step, [samples[self.step :]]
         except (OSError, ValueError) as error:
-            recording.fault = recording.fault or getattr(error, "strerror", None) or str(error)
+            recording.fault = recording.fault or reason(error)
 
         samples = _joined(pieces)
         if start or length > self.whole:
