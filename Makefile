@@ -33,6 +33,6 @@ $(BIN)/pip:
 
 # pyctcdecode pins NumPy 1, and runs on NumPy 2.
 .venv/installed-peers: pyproject.toml | .venv/installed-for-tests
-	$(BIN)/pip install kenlm pygtrie
+	$(BIN)/pip install --editable ".[test-slow]" kenlm pygtrie
 	$(BIN)/pip install --no-deps pyctcdecode==0.5.0
 	touch $@

@@ -16,7 +16,7 @@ def eager(stock):
 def compiled(stock):
     """`torch.compile` block by block, for static shapes. The layers share one compile, so it takes seconds."""
     model = twin(stock)
-    base = model.wav2vec2
+    base = model.base_model
     for block in (base.feature_extractor, base.feature_projection, base.encoder.pos_conv_embed, *base.encoder.layers):
         block.compile(dynamic=False)
     return model

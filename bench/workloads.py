@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+from transformers import AutoConfig, AutoModelForCTC, Wav2Vec2ForCTC
 
 RATE = 16_000
 CHECKPOINT = "facebook/wav2vec2-base-960h"
@@ -26,22 +26,31 @@ MODELS = {
     "2b": _XLSR | {"hidden_size": 1920, "intermediate_size": 7680, "num_hidden_layers": 48},
 }
 MODELS["mms"] = MODELS["1b"] | {"adapter_attn_dim": 16, "vocab_size": 154}
+MODELS["wavlm"] = {"model_type": "wavlm"}
+MODELS["data2vec-audio"] = {"model_type": "data2vec-audio"}
+LOOKALIKES = {name: {"model_type": name} for name in ("hubert", "unispeech", "unispeech-sat")}
+"""At base's size, where they make the very launches that it does."""
+
+
+def random_model(name, **overrides):
+    settings = {"model_type": "wav2vec2"} | (MODELS | LOOKALIKES)[name] | overrides
+    return AutoModelForCTC.from_config(AutoConfig.for_model(**settings)).eval()
 
 
 def meta_model(name):
     """One layer of a full-size model, with no storage."""
     with torch.device("meta"):
-        return Wav2Vec2ForCTC(Wav2Vec2Config(**MODELS[name] | {"num_hidden_layers": 1})).to("meta").eval()
+        return random_model(name, num_hidden_layers=1).to("meta")
 
 
 @functools.lru_cache(maxsize=1)
 def stock_model(name, dtype, device):
-    """SDPA, as users load it. On a GPU the weights are seeded and random; a CPU runs the real base checkpoint."""
-    if device == "cpu":
+    """SDPA where it has that, as users load it. Weights are seeded and random, but a CPU has base's real ones."""
+    if device == "cpu" and name == "base":
         return Wav2Vec2ForCTC.from_pretrained(CHECKPOINT, use_kernels=False, dtype=dtype).requires_grad_(False)
     torch.manual_seed(0)
     with torch.device(device):
-        return Wav2Vec2ForCTC(Wav2Vec2Config(**MODELS[name])).to(device, dtype).eval().requires_grad_(False)
+        return random_model(name).to(device, dtype).requires_grad_(False)
 
 
 def samples(batch):

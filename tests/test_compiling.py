@@ -36,8 +36,8 @@ def matrix_unit(capability, build):
     return "HGMMA" if capability == 90 and build["settings"].get("HELD", 64) >= 64 else "HMMA"
 
 
-def test_base_for_hopper():
-    check(90, "bfloat16", ["base"])
+def test_one_model_for_hopper():
+    check(90, "bfloat16", ["wavlm"])
 
 
 @pytest.mark.slow

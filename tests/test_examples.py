@@ -11,7 +11,7 @@ from transformers import AutoProcessor, Wav2Vec2CTCTokenizer, Wav2Vec2ForCTC
 
 import w2v2_kernels as wk
 from bench.workloads import CHECKPOINT
-from examples import finetune_ctc
+from examples import finetune_ctc, own_encoder
 
 from .support.models import assert_stock, stock_model
 from .support.spying import packed_runs
@@ -142,3 +142,10 @@ def test_fine_tuning_the_real_checkpoint(data, tmp_path):
     last = pytest.approx(history(out, "eval_loss")[-1], rel=2e-2 if torch.cuda.is_available() else 1e-4)
     assert last in map(loss_of, rows[:5])
     shutil.rmtree(out)  # A gigabyte and a half.
+
+
+@pytest.mark.slow
+def test_own_encoder_learns_its_language(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["own_encoder.py", "--steps", "80"])
+    own_encoder.main()
+    assert int(capsys.readouterr().out.splitlines()[-1].split()[0]) >= 45

@@ -51,6 +51,7 @@ def test_export(name):
     assert (logits[2, 2:].softmax(1)[:, 3] == 1).all() and (logits[3].softmax(1)[:, 3] == 1).all()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 def test_tracing_with_stocks_group_norm():
     stock, clips = MODELS["group"]().wav2vec2, noise(12_000, 3000, 800)
     model = wk.apply(copy.deepcopy(stock), group_norm="padded")

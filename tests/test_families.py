@@ -1,6 +1,8 @@
 """HuBERT, UniSpeech, UniSpeech-SAT, data2vec-audio and WavLM, and models that hold one."""
 
 import copy
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -25,6 +27,7 @@ from .support.models import (
     swapped,
 )
 from .support.spying import packed_runs
+from .support.torchrun import ROOT
 from .support.training import STEADY, alone, assert_trains_as_stock, ctc_batch, gradients
 
 EVERY = pytest.mark.parametrize("variant", VARIANTS)
@@ -190,6 +193,11 @@ def test_every_encoder_in_a_users_own_class(native):
         assert_as_alone(call(model, clips)[0], stock, clips)
     assert len(runs) == 4
     assert_stock(wk.revert(model))
+
+
+@pytest.mark.slow
+def test_speechbrains_wrapper(tmp_path):
+    subprocess.run([sys.executable, "-m", "tests.support.in_speechbrain", tmp_path], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("prefix", ["SEW", "Wav2Vec2Conformer"])

@@ -7,8 +7,8 @@ import torch
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeatureEncoder
 
 from w2v2_kernels import Audio, Layout
-from w2v2_kernels.nn import feature_encoder
-from w2v2_kernels.nn.feature_encoder import count_frames, encode_audio, encode_rows
+from w2v2_kernels.nn import conv_stack
+from w2v2_kernels.nn.conv_stack import count_frames, encode_audio, encode_rows, read_convs
 from w2v2_kernels.packing import Capacity
 
 from .support.models import KINDS, assert_parity, config, noise, pad, perturb
@@ -51,7 +51,9 @@ def ours(stock, clips, autocast=None, spare=0, **options):
     rows = pad(clips)[0].to(weight).requires_grad_()
     layout = Layout(frames, rows.device, capacity=Capacity(sum(frames) + spare, len(clips)) if spare else None)
     with torch.autocast(rows.device.type, autocast, enabled=bool(autocast)):
-        features = encode_audio(stock.conv_layers, Audio.from_rows(rows, list(map(len, clips))), layout, **options)
+        features = encode_audio(
+            read_convs(stock.conv_layers), Audio.from_rows(rows, list(map(len, clips))), layout, **options
+        )
     features.register_hook(lambda gradient: torch.cat([gradient[: sum(frames)], gradient[sum(frames) :] * torch.nan]))
     return backward(features[: sum(frames)], [rows, *trained(stock)])
 
@@ -98,7 +100,7 @@ def test_all_seven_layers(route, kind):
 
 @BOTH_KINDS
 def test_checkpointed_slabs_that_cut_clips_and_spare_rows(route, monkeypatch, kind):
-    monkeypatch.setattr(feature_encoder, "_slab_size", lambda device: 4)
+    monkeypatch.setattr(conv_stack, "_slab_size", lambda device: 4)
     check(encoder(route, kind), noise(280, 70), spare=1, checkpoint=True)
 
 
@@ -122,7 +124,7 @@ def test_rows_past_a_loud_offset_do_not_overflow(route):
     stock.conv_layers[0].requires_grad_(False)
     rows = torch.full((2, 130), 8000.0, device=route.device)
     with torch.autocast(route.device.type, torch.float16):
-        features = encode_rows(stock.conv_layers, rows)
+        features = encode_rows(read_convs(stock.conv_layers), rows)
     assert all(one.isfinite().all() for one in backward(features, trained(stock)))
 
 
@@ -131,7 +133,7 @@ def test_rows_past_a_loud_offset_do_not_overflow(route):
 def test_an_overflow_reaches_every_parameter(route, kind):
     stock = encoder(route, kind)
     with torch.autocast(route.device.type, torch.float16):
-        features = encode_rows(stock.conv_layers, route.randn(1, 130))
+        features = encode_rows(read_convs(stock.conv_layers), route.randn(1, 130))
     gradients = torch.autograd.grad(features, trained(stock), torch.full_like(features, torch.inf))
     assert not any(gradient.isfinite().all() for gradient in gradients)
 
@@ -161,7 +163,7 @@ def test_a_frozen_encoder_runs_as_in_inference(route, kind):
 
     def launches():
         route.launches.clear()
-        assert not saved_bytes(lambda: encode_rows(layers, rows, checkpoint=True))
+        assert not saved_bytes(lambda: encode_rows(read_convs(layers), rows, checkpoint=True))
         return [(name, {key: value for key, value in given.items() if key.isupper()}) for name, given in route.launches]
 
     assert launches() == torch.no_grad()(launches)()
@@ -172,13 +174,13 @@ def test_a_frozen_encoder_runs_as_in_inference(route, kind):
 def test_checkpointing_keeps_one_slab_at_a_time(native, monkeypatch, kind):
     layers = encoder(native, kind, conv_dim=(64,) * 3).conv_layers
     rows, slabs = native.randn(4, 100_000), []
-    whole = saved_bytes(lambda: encode_rows(layers, rows))
-    assert saved_bytes(lambda: encode_rows(layers, rows, checkpoint=True)) < whole / 8
+    whole = saved_bytes(lambda: encode_rows(read_convs(layers), rows))
+    assert saved_bytes(lambda: encode_rows(read_convs(layers), rows, checkpoint=True)) < whole / 8
 
     def measure(run, *arguments, **options):
         slabs.append(saved_bytes(lambda: run(*arguments)))
         return run(*arguments)
 
-    monkeypatch.setattr(feature_encoder, "checkpointed", measure)
-    encode_rows(layers, rows, checkpoint=True)
+    monkeypatch.setattr(conv_stack, "checkpointed", measure)
+    encode_rows(read_convs(layers), rows, checkpoint=True)
     assert max(slabs) < whole / 2

@@ -8,8 +8,8 @@ import triton
 
 import w2v2_kernels as wk
 from bench.workloads import MODELS
+from w2v2_kernels.nn.conv_stack import encode_audio, read_convs
 from w2v2_kernels.nn.encoder_layer import NO_DROPOUTS, Stream, post_norm_layer
-from w2v2_kernels.nn.feature_encoder import encode_audio
 from w2v2_kernels.nn.positional_conv import embed_positions
 from w2v2_kernels.packing import Capacity
 
@@ -177,7 +177,7 @@ def test_a_graph_serves_any_layout_of_its_capacity(native):
         return wk.Audio.from_packed(samples, lengths), wk.Layout(frames, "cuda", capacity=Capacity(640, 3))
 
     def run(audio, layout):
-        x = base.feature_projection(encode_audio(base.feature_extractor.conv_layers, audio, layout))[0]
+        x = base.feature_projection(encode_audio(read_convs(base.feature_extractor.conv_layers), audio, layout))[0]
         x = embed_positions(base.encoder.pos_conv_embed, x, layout, residual=True)
         return post_norm_layer(base.encoder.layers[0], Stream(x), layout, NO_DROPOUTS).x
 

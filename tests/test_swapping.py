@@ -329,7 +329,7 @@ class Own(Wav2Vec2Model):
 
 
 def test_what_cannot_be_swapped_is_refused_and_unchanged():
-    with pytest.raises(TypeError, match="Linear is not a transformers Wav2Vec2 model"):
+    with pytest.raises(TypeError, match="Linear is not supported"):
         wk.apply(nn.Linear(1, 1))
     with pytest.raises(TypeError, match="Own has a forward of its own"):
         wk.apply(stock_model(cls=Own))

@@ -8,7 +8,7 @@ import torch
 from transformers import Wav2Vec2Config, Wav2Vec2Model
 
 import w2v2_kernels as wk
-from w2v2_kernels.nn import feature_encoder
+from w2v2_kernels.nn import conv_stack
 from w2v2_kernels.ops import backend
 
 from .support.models import (
@@ -59,7 +59,7 @@ def test_unusual_configs(route, overrides):
 
 @kinds
 def test_slabs_may_end_anywhere(route, kind, monkeypatch):
-    monkeypatch.setattr(feature_encoder, "_slab_size", lambda device: 3)
+    monkeypatch.setattr(conv_stack, "_slab_size", lambda device: 3)
     stock, clips = stock_model(kind, num_hidden_layers=1), noise(1400, 720, 400, 1100)
     assert_as_alone(call(swapped(stock, route), clips).logits, stock, clips)
 

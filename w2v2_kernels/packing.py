@@ -3,16 +3,25 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 QUERY_TILE = 128
 """Frames per entry of a layout's tile table."""
 
+NAMESPACE = "w2v2_kernels"
+"""Of our operators in `torch.ops`."""
+
 Lengths = Sequence[int] | np.ndarray | Tensor
+
+
+def is_traced() -> bool:
+    """Whether a compiler is recording this call. Lengths then stay in tensors, or it would take them for constants."""
+    return is_dynamo_compiling() or is_exporting()
 
 
 class Capacity(NamedTuple):
@@ -36,9 +45,13 @@ class Layout:
 
     Attributes:
         exact: Whether there is no `capacity`, and so no spare row.
+        longest: The frames in the longest clip.
         offsets: `[clips + 1]`, the row at which each clip starts, then the end of the last.
         tiles: `[tiles, 4]`: a tile's first row, then its clip's end, start and number of keys. Spare tiles are zero.
     """
+
+    _width: int | None = None
+    """For a compiler, which cannot see the lengths: that of every clip, if they are known to be alike."""
 
     def __init__(
         self,
@@ -48,6 +61,11 @@ class Layout:
         capacity: Capacity | None = None,
         keys: Lengths | None = None,
     ) -> None:
+        self.exact = capacity is None
+        if is_traced():
+            lengths = torch.as_tensor(lengths)
+            self._trace(lengths, keys, device, capacity or (lengths.sum().item(), len(lengths)), lengths.max().item())
+            return
         self.lengths = host_lengths(lengths)
         self.keys = self.lengths if keys is None else host_lengths(keys)
         if len(self.keys) != len(self.lengths) or any(map(int.__gt__, self.keys, self.lengths)):
@@ -57,7 +75,7 @@ class Layout:
         self.frames, self.clips = capacity or used
         if used.frames > self.frames or used.clips > self.clips:
             raise ValueError(f"{used.clips} clips with {used.frames} frames do not fit {capacity}")
-        self.exact = capacity is None
+        self.longest = max(self.lengths, default=0)
 
         tiles: list[int] = []
         # Long clips come first, so that the short tiles fill the end of a launch.
@@ -66,24 +84,64 @@ class Layout:
             for row in range(start, end, QUERY_TILE):
                 tiles += row, end, start, self.keys[clip]
         if capacity is not None:
-            tiles += [0] * (4 * (self.frames // QUERY_TILE + self.clips) - len(tiles))
+            tiles += [0] * (4 * _most_tiles(self.frames, self.clips) - len(tiles))
         # With the tiles first both parts start on 16 bytes, whatever the clips, and Triton compiles one variant.
-        self.table = upload(tiles + starts + [used.frames] * (self.clips - used.clips), np.int32, device)
-        self.tiles = self.table[: len(tiles)].view(-1, 4)
-        self.offsets = self.table[len(tiles) :]
+        table = upload(tiles + starts + [used.frames] * (self.clips - used.clips), np.int32, device)
+        self._hold(table, len(tiles))
+
+    def _hold(self, table: Tensor, tiles: int) -> None:
+        self.table, self.tiles, self.offsets = table, table[:tiles].view(tiles // 4, 4), table[tiles:]
+
+    def _trace(self, lengths: Tensor, keys: Lengths | None, device: Any, size: tuple[Any, int], longest: Any) -> None:
+        (self.frames, self.clips), self.longest = size, longest
+        torch._check(self.frames >= 0)
+        keys = None if keys is None else torch.as_tensor(keys)
+        self._hold(_table(lengths, keys, *size, torch.device(device)), 4 * _most_tiles(*size))
 
     @classmethod
     def of_rows(cls, rows: Tensor, lengths: Lengths | None = None) -> Self:
         """The layout of a right-padded `[clips, width, channels]` batch. Without `lengths`, it has no padding."""
         if rows.dim() != 3:
             raise ValueError(f"expected [clips, frames, channels], not {tuple(rows.shape)}")
-        return cls([rows.shape[1]] * rows.shape[0] if lengths is None else lengths, rows.device)
+        clips, width, _ = rows.shape
+        return cls.of_rectangle(clips, width, rows.device) if lengths is None else cls(lengths, rows.device)
+
+    @classmethod
+    def of_rectangle(cls, clips: int, width: int, device: torch.device, keys: Lengths | None = None) -> Self:
+        """`clips` clips of `width` frames each."""
+        if not is_traced():
+            return cls([width] * clips, device, keys=keys)
+        layout = cls.__new__(cls)
+        layout.exact, layout._width = True, width
+        layout._trace(torch.full((clips,), width, device="cpu"), keys, device, (clips * width, clips), width)
+        return layout
+
+    @classmethod
+    def of_tables(cls, tiles: Tensor, offsets: Tensor, exact: bool, frames: int) -> Self:
+        """The inverse of `tables`, for the inside of an operator. It reads the lengths back only if it needs them."""
+        layout = cls.__new__(cls)
+        layout.tiles, layout.offsets, layout.exact = tiles, offsets, exact
+        layout.frames, layout.clips = frames, len(offsets) - 1
+        return layout
+
+    def tables(self) -> tuple[Tensor, Tensor, bool]:
+        """What an operator takes in the layout's place."""
+        return self.tiles, self.offsets, self.exact
+
+    @cached_property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(self.offsets.diff().tolist())
+
+    @cached_property
+    def keys(self) -> tuple[int, ...]:
+        by_start = {start: keys for _, end, start, keys in self.tiles.tolist() if end}
+        return tuple(length and by_start[start] for start, length in zip(accumulate((0, *self.lengths)), self.lengths))  # noqa: B905
 
     def check(self, packed: Tensor) -> None:
         """Raise unless `packed` is a tensor in this layout. Kernels trust the table, so every op asks first."""
-        if packed.shape[0] != self.frames or packed.device != self.table.device:
+        if packed.shape[0] != self.frames or packed.device != self.offsets.device:
             raise ValueError(
-                f"the layout is for {self.frames} frames on {self.table.device}, "
+                f"the layout is for {self.frames} frames on {self.offsets.device}, "
                 f"but the tensor has {packed.shape[0]} on {packed.device}"
             )
 
@@ -99,35 +157,44 @@ class Layout:
 
     def is_dense(self, width: int) -> bool:
         """Whether the clips fill a `[clips, width]` rectangle, so that packing is a change of view."""
+        if is_traced():
+            return self._width is not None and self._width == width
         return self.exact and self.lengths.count(width) == self.clips
+
+    def zero_spare(self, packed: Tensor) -> Tensor:
+        """`packed` with zeros in its spare rows, from where NaN would reach the gradient of a weight."""
+        if self.exact:
+            return packed
+        spare = torch.arange(self.frames, device=packed.device) >= self.offsets[-1]
+        return packed.masked_fill(spare.view(-1, *[1] * (packed.dim() - 1)), 0)
 
     def mask(self, width: int) -> Tensor:
         """`[clips, width]`, true on each clip's own frames."""
-        return torch.arange(width, device=self.table.device) < self.offsets.diff()[:, None]
+        return torch.arange(width, device=self.offsets.device) < self.offsets.diff()[:, None]
 
     @cached_property
     def key_mask(self) -> Tensor:
         """`[clips, longest clip]`, true on each clip's keys."""
-        keys = upload(self.keys, np.int32, self.table.device)
-        return torch.arange(max(self.lengths), device=keys.device) < keys[:, None]
+        keys = upload(self.keys, np.int32, self.offsets.device)
+        return torch.arange(self.longest, device=keys.device) < keys[:, None]
 
     def pack(self, padded: Tensor) -> Tensor:
         """`[clips, width, channels]` to `[frames, channels]`. The padding is never read."""
         clips, width = padded.shape[:2]
-        if clips != self.clips or max(self.lengths, default=0) > width:
+        if clips != self.clips or self._exceeds(width):
             raise ValueError(f"clips of {self.lengths} frames do not fit a tensor of shape {tuple(padded.shape)}")
         rows = padded.flatten(0, 1)
         if self.is_dense(width):
             return rows
         row, clip = self._rows_and_clips()
-        return rows.index_select(0, (row - self.offsets[clip] + clip * width).clamp_(max=len(rows) - 1))
+        return rows.index_select(0, (row - self.offsets[clip] + clip * width).clamp_(max=rows.shape[0] - 1))
 
     def unpack(self, packed: Tensor, width: int, fill: Tensor | None = None) -> Tensor:
         """`[frames, channels]` to `[clips, width, channels]`, with zeros or the row `fill` in the padding."""
         self.check(packed)
         if self.is_dense(width):
             return packed.unflatten(0, (self.clips, width))
-        if max(self.lengths, default=0) > width:
+        if self._exceeds(width):
             raise ValueError(f"clips of {self.lengths} frames do not fit a width of {width}")
         row = self.offsets[:-1, None] + torch.arange(width, device=packed.device)
         row = row.where(row < self.offsets[1:, None], self.frames)
@@ -141,9 +208,31 @@ class Layout:
         row, clip = self._rows_and_clips()
         return spaced.index_select(0, row.add_(clip, alpha=gap))
 
+    def _exceeds(self, width: int) -> bool:
+        if is_traced():
+            torch._check(self.longest <= width, lambda: "a clip has more frames than its row")
+            return False
+        return self.longest > width
+
     def _rows_and_clips(self) -> tuple[Tensor, Tensor]:
-        row = torch.arange(self.frames, dtype=torch.int32, device=self.table.device)
-        return row, torch.bucketize(row, self.offsets[1:-1], out_int32=True, right=True)
+        row = torch.arange(self.frames, dtype=torch.int32, device=self.offsets.device)
+        # Spare rows go with the last clip.
+        ends = self.offsets[1:] if self.exact else self.offsets[1:-1]
+        return row, torch.bucketize(row, ends, out_int32=True, right=True)
+
+
+def _most_tiles(frames: int, clips: int) -> int:
+    return frames // QUERY_TILE + clips
+
+
+@torch.library.custom_op(f"{NAMESPACE}::layout", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _table(lengths: Tensor, keys: Tensor | None, frames: int, clips: int, device: torch.device) -> Tensor:
+    return Layout(lengths, device, capacity=Capacity(frames, clips), keys=keys).table
+
+
+@_table.register_fake
+def _(lengths: Tensor, keys: Tensor | None, frames: int, clips: int, device: torch.device) -> Tensor:
+    return torch.empty(4 * _most_tiles(frames, clips) + clips + 1, dtype=torch.int32, device=device)
 
 
 class Audio:
@@ -179,6 +268,11 @@ class Audio:
         """Clips that lie end to end in `samples`."""
         lengths = host_lengths(lengths)
         return cls(samples, list(accumulate(lengths, initial=0))[:-1], lengths)
+
+    @classmethod
+    def of_table(cls, samples: Tensor, table: Tensor) -> Self:
+        """The clips that the `table` of another `Audio` describes."""
+        return cls(samples, *table.cpu().view(-1, 2).T)
 
     def clip(self, index: int) -> Tensor:
         """One clip's samples, as a view."""

@@ -23,6 +23,7 @@ from bench.workloads import meta_model
 from w2v2_kernels.ops import backend
 from w2v2_kernels.ops.launch import OPTIONS, Kernel
 
+from .align_launches import launch_align_kernels
 from .greedy_launches import launch_greedy_kernels
 
 MULTIPROCESSORS = {80: 108, 86: 84, 90: 132}
@@ -118,6 +119,7 @@ def launch_everything(dtype, models):
     for kind in (torch.bool, torch.int32, torch.int64, dtype):
         scan(backend.probe(None), torch.empty(32, 160_000, dtype=kind, device="meta"))
     launch_greedy_kernels(dtype)
+    launch_align_kernels(dtype)
     for name in models:
         with torch.enable_grad():
             launch_training_step(name, dtype)
@@ -133,9 +135,9 @@ def launch_training_step(name, dtype):
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         loss = model(torch.empty(1, 3600, requires_grad=True), labels=torch.ones(1, 3, dtype=torch.long)).loss
     loss.backward()
-    if not model.config.do_stable_layer_norm:
+    if not getattr(model.config, "do_stable_layer_norm", False):
         # CUDA's autocast, unlike the CPU's, leaves such a model a float32 stream.
-        x, norm = torch.empty(9, model.config.hidden_size, requires_grad=True), model.wav2vec2.encoder.layer_norm
+        x, norm = torch.empty(9, model.config.hidden_size, requires_grad=True), model.base_model.encoder.layer_norm
         wk.ops.layer_norm(x, norm, x.to(dtype), dropout=wk.ops.Draws(x.device)(0.1)).sum().backward()
 
 

@@ -10,10 +10,11 @@ from transformers.utils.output_capturing import capture_outputs
 from .. import ops
 from ..nn.unpadded import is_exporting
 from ..packing import Audio
-from . import exporting, stages
+from . import exporting
 from .families import family_of
+from .graphs import Graphs
 from .options import Options
-from .stages import Frames
+from .stages import Frames, Stages
 
 
 class Call:
@@ -54,8 +55,8 @@ def encode(model: Any, input_values: Tensor, call: Call, **kwargs: Any) -> tuple
     """The last hidden states and the normalised features, packed."""
     padded = Options.of(model).group_norm == "padded" and family_of(model).has_group_norm(model)
     audio = Audio.from_rows(input_values, None if padded else call.lengths)
-    samples = input_values.shape[1]
-    return stages.run(model, audio, samples, lengths=call.lengths, mask_time_indices=call.mask_time_indices, **kwargs)
+    stages = Stages(model, audio, input_values.shape[1], call.lengths, **kwargs)
+    return stages.outputs(Graphs.of(model), call.mask_time_indices)
 
 
 @can_return_tuple

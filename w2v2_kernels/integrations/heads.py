@@ -12,7 +12,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils.generic import can_return_tuple
 
 from .. import ops
-from ..nn.feature_encoder import count_frames
+from ..nn.conv_stack import count_frames
 from ..nn.fusing import dropout_rate, has_hooks, obstacle, project
 from ..nn.unpadded import is_exporting
 from ..packing import Layout, Lengths

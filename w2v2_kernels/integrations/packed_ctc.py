@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nn.feature_encoder import count_frames
+from ..nn.conv_stack import count_frames
 from ..nn.fusing import project
 from ..packing import Audio, Layout
 from . import heads, stages
+from .graphs import Graphs
 
 
-def packed_logits(model: Any, audio: Audio) -> tuple[Tensor, Layout]:
+def packed_logits(model: Any, audio: Audio, graphs: Graphs | None = None) -> tuple[Tensor, Layout]:
     """`[frames, tokens]` from a CTC model, swapped or not, and where each clip's frames are."""
     if heads.ctc_obstacle(model):
         return _clip_by_clip(model, audio)
-    samples = max(audio.lengths)
-    hidden, _ = stages.run(model.base_model, audio, samples, output_attentions=False, output_hidden_states=False)
+    flags = {"output_attentions": False, "output_hidden_states": False}
+    hidden, _ = stages.Stages(model.base_model, audio, max(audio.lengths), None, **flags).outputs(graphs)
     return project(model.lm_head, hidden.packed), hidden.layout
 
 

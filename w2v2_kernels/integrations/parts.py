@@ -9,7 +9,7 @@ from transformers.masking_utils import sdpa_mask
 from .. import ops
 from ..nn import relative_bias
 from ..nn.attention import Attention, attend_rows, key_layout, reads_weights, self_attention
-from ..nn.feature_encoder import encode_rows
+from ..nn.conv_stack import encode_rows, read_convs
 from ..nn.positional_conv import embed_rows
 from ..packing import Layout
 from . import routes
@@ -21,8 +21,8 @@ from .stages import asks_for, start_graph
 def feature_encoder(self: Any, input_values: Tensor) -> Tensor:
     if routes.children(self):
         return stock_forward(self)(input_values)
-    features = encode_rows(self.conv_layers, input_values, checkpoint=routes.is_checkpointed(self))
-    return start_graph(self, features)
+    convs = read_convs(self.conv_layers)
+    return start_graph(self, encode_rows(convs, input_values, checkpoint=routes.is_checkpointed(self)).mT)
 
 
 def positional_conv(self: Any, hidden_states: Tensor) -> Tensor:

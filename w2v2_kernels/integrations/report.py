@@ -11,7 +11,7 @@ from ..nn.fusing import LINEARS, is_gelu, is_linear
 from ..ops import backend
 from ..ops.attention import MAX_HEAD_SIZE
 from ..ops.first_conv import MAX_TAPS
-from . import heads, parts, routes, torchaudio
+from . import graphs, heads, parts, routes, torchaudio
 from .binding import is_bound, is_whole
 from .families import CTC_MODELS, TORCHAUDIO, family_of
 from .registry import ATTENTION
@@ -62,6 +62,11 @@ def _whole(model: Any, attentions: bool) -> Iterator[Part]:
     yield from _per_layer("feed_forward", encoder.layers, obstacles)
     if "adapter" in model._modules:
         yield Part("adapter", "stock", "it has no kernel, and runs with the padding hidden from it")
+    if graphs.Graphs.of(model):
+        gpu = backend.choose(next(model.parameters()))
+        why = gpu if isinstance(gpu, str) else graphs.obstacle(family, model)
+        used = "for up to {} frames in {} clips, without gradients".format(*graphs.LARGEST)
+        yield Part("cuda_graphs", "pytorch" if isinstance(gpu, str) else "triton", f"not used: {why}" if why else used)
 
 
 def _by_parts(model: Any, attentions: bool) -> Iterator[Part]:

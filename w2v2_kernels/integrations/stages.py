@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from .. import ops
+from ..nn.conv_stack import count_frames, encode_audio, read_convs
 from ..nn.encoder_layer import Stream
-from ..nn.feature_encoder import count_frames, encode_audio
 from ..nn.fusing import dropout_rate, project
 from ..nn.positional_conv import embed_positions
 from ..nn.unpadded import Unpadded
@@ -45,36 +45,17 @@ class Frames(NamedTuple):
         return self.holding(self.layout.pack(rows.to(self.layout.table.device)))
 
 
-def run(
-    model: Any,
-    audio: Audio,
-    samples: int,
-    *,
-    lengths: Sequence[int] | None = None,
-    mask_time_indices: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Frames, Frames]:
-    """The last hidden states and the normalised features.
+class Stages:
+    """The stages of one call.
 
     Args:
         samples: The width to which stock would have padded the audio.
         lengths: The clips' lengths, where `audio` also holds padding for the group norm to see.
         kwargs: Those of the stock `forward`.
     """
-    stages = Stages(model, audio, samples, lengths, kwargs)
-    hidden, features = stages.project(stages.encode_audio())
-    if mask_time_indices is not None or (model.training and hasattr(model, "_mask_hidden_states")):
-        hidden = hidden.holding(spec_augment(model, hidden.packed, hidden.layout, hidden.width, mask_time_indices))
-    hidden = stages.encode(hidden)
-    adapter = model._modules.get("adapter")
-    return (hidden if adapter is None else _adapt(adapter, hidden)), features
-
-
-class Stages:
-    """The stages of one call, which takes the arguments of `run`."""
 
     def __init__(
-        self, model: Any, audio: Audio, samples: int, lengths: Sequence[int] | None, kwargs: dict[str, Any]
+        self, model: Any, audio: Audio, samples: int, lengths: Sequence[int] | None = None, /, **kwargs: Any
     ) -> None:
         self.model, self.family, self.audio, self.samples, self.kwargs = model, family_of(model), audio, samples, kwargs
         self.encoder = self.family.encoder(model)
@@ -82,6 +63,21 @@ class Stages:
         layout = Layout([count_frames(length, *geometry) for length in lengths or audio.lengths], device)
         self.frames = Frames(audio.samples, layout, count_frames(samples, *geometry))
         self.draws = ops.Draws(device)
+
+    def outputs(self, graphs: Any, mask_time_indices: Tensor | None = None) -> tuple[Frames, Frames]:
+        """The model's last hidden states and normalised features, from one of `graphs` if that fits."""
+        replayed = graphs.run(self) if graphs and mask_time_indices is None else None
+        hidden, features = replayed or self.run(mask_time_indices)
+        adapter = self.model._modules.get("adapter")
+        return (hidden if adapter is None else _adapt(adapter, hidden)), features
+
+    def run(self, mask_time_indices: Tensor | None = None) -> tuple[Frames, Frames]:
+        """Up to any adapter."""
+        model = self.model
+        hidden, features = self.project(self.encode_audio())
+        if mask_time_indices is not None or (model.training and hasattr(model, "_mask_hidden_states")):
+            hidden = hidden.holding(spec_augment(model, hidden.packed, hidden.layout, hidden.width, mask_time_indices))
+        return self.encode(hidden), features
 
     def encode_audio(self) -> Frames:
         model, family, audio, frames, samples = self.model, self.family, self.audio, self.frames, self.samples
@@ -91,7 +87,8 @@ class Stages:
         if frames.layout.frames == 0:
             return frames.holding(audio.samples.new_zeros(0, family.configured_convs(model)[2], dtype=dtype))
         if not routes.feature_encoder(family, model):
-            packed = encode_audio(module.conv_layers, audio, frames.layout, checkpoint=routes.is_checkpointed(module))
+            convs = read_convs(module.conv_layers)
+            packed = encode_audio(convs, audio, frames.layout, checkpoint=routes.is_checkpointed(module))
             return frames.holding(start_graph(module, packed))
 
         def call(rows: Tensor, lengths: Sequence[int]) -> Tensor:

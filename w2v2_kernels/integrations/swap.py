@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from . import base_model, heads, parts, torchaudio
+from . import base_model, graphs, heads, parts, torchaudio
 from .binding import bind, foreign_forward, stand_in, unbind
 from .families import TORCHAUDIO, TRANSFORMERS, every, family_of, is_base_model
 from .options import GroupNorm, Options
@@ -45,7 +45,9 @@ def _torchaudio() -> Forwards:
     return _stand_ins(TORCHAUDIO.classes(TORCHAUDIO.model), torchaudio.forward, whole=True, exports=True)
 
 
-def apply(model: Model, parts: str | Iterable[str] | None = None, *, group_norm: GroupNorm = "clip") -> Model:
+def apply(
+    model: Model, parts: str | Iterable[str] | None = None, *, group_norm: GroupNorm = "clip", cuda_graphs: bool = False
+) -> Model:
     """Swap our kernels into every model of the Wav2Vec2 family inside `model`, in place, and return it.
 
     The model keeps its class, its Parameters and its state dict. With an attention mask, each row of its output is
@@ -55,10 +57,13 @@ def apply(model: Model, parts: str | Iterable[str] | None = None, *, group_norm:
         parts: Swap only these of "feature_encoder", "positional_conv" and "attention". The batch then stays padded,
             and the result is stock's batched one.
         group_norm: "padded" takes the first layer's statistics over each whole row, as stock does in a batch.
+        cuda_graphs: Replay small batches from CUDA graphs, in eval mode and without gradients. That cuts latency.
     """
     options = Options(parts is None, group_norm)
     forwards = WHOLE
     if parts is not None:
+        if cuda_graphs:
+            raise ValueError("cuda_graphs needs the whole model: leave `parts` out")
         names = [parts] if isinstance(parts, str) else list(parts)
         if unknown := [name for name in names if name not in PARTS]:
             raise ValueError(f"parts must be among {list(PARTS)}, not {unknown}")
@@ -83,6 +88,8 @@ def apply(model: Model, parts: str | Iterable[str] | None = None, *, group_norm:
                 bind(module, forward)
         if _has_options(module):
             options.set_on(module)
+        if cuda_graphs and is_base_model(module):
+            module.__dict__[graphs.ATTRIBUTE] = graphs.Graphs()
         if _has_stock_extract_features(module):
             module.__dict__["extract_features"] = MethodType(torchaudio.extract_features, module)
     return model
@@ -92,6 +99,7 @@ def revert(model: Model) -> Model:
     """Make `model` stock again, whether `apply` or `use_kernels=True` swapped it, and return it."""
     for module in model.modules():
         unbind(module)
+        module.__dict__.pop(graphs.ATTRIBUTE, None)
         if _has_options(module):
             Options(whole=False).set_on(module)
         if getattr(module.__dict__.get("extract_features"), "__func__", None) is torchaudio.extract_features:

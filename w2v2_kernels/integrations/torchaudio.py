@@ -10,6 +10,7 @@ from ..nn.unpadded import is_exporting
 from ..packing import Audio, host_lengths
 from . import exporting, routes
 from .families import TORCHAUDIO
+from .graphs import Graphs
 from .heads import blank_row
 from .options import Options
 from .stages import Frames, Stages
@@ -22,12 +23,11 @@ def forward(self: Any, waveforms: Tensor, lengths: Tensor | None = None) -> tupl
     if is_exporting():
         return _exported(self, waveforms, lengths)
     stages = _stages(self, waveforms, lengths)
-    frames = stages.encode_audio()
-    counts = _frame_counts(frames, lengths)
+    counts = _frame_counts(stages.frames, lengths)
     if encoder_obstacle(self):
-        frames = frames.from_rows(self.encoder(frames.rows(), counts))
+        frames = stages.frames.from_rows(self.encoder(stages.encode_audio().rows(), counts))
     else:
-        frames = stages.encode(stages.project(frames)[0])
+        frames, _ = stages.outputs(Graphs.of(self))
     if self.aux is None:
         return frames.rows(), counts
     if not is_linear(self.aux):
@@ -71,7 +71,7 @@ def _stages(model: Any, waveforms: Tensor, lengths: Tensor | None) -> Stages:
     audio = Audio.from_rows(waveforms, known)
     if Options.of(model).group_norm == "padded" and TORCHAUDIO.has_group_norm(model):
         audio = Audio.from_rows(waveforms)
-    return Stages(model, audio, waveforms.shape[1], known, {})
+    return Stages(model, audio, waveforms.shape[1], known)
 
 
 def _whole_numbers(lengths: Tensor) -> Tensor:

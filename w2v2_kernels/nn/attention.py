@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops.backend import needs_grad
-from ..packing import Layout
+from ..packing import Layout, is_traced
 from . import relative_bias
 from .fusing import is_linear, project
+from .unpadded import is_exporting
 
 
 def self_attention(
@@ -75,7 +76,7 @@ def key_layout(clips: int, width: int, mask: Tensor | None, device: torch.device
     """The layout of whole rows in which only the frames that `mask`, `[clips, width]`, marks are keys."""
     if mask is not None and mask.shape != (clips, width):
         raise ValueError(f"the mask must have shape {(clips, width)}, not {tuple(mask.shape)}")
-    return Layout([width] * clips, device, keys=None if mask is None else ops.mask_lengths(mask))
+    return Layout.of_rectangle(clips, width, device, keys=None if mask is None else ops.mask_lengths(mask))
 
 
 def _as_layout(mask: Layout | Tensor | None, rows: Tensor) -> Layout | Tensor:
@@ -84,6 +85,8 @@ def _as_layout(mask: Layout | Tensor | None, rows: Tensor) -> Layout | Tensor:
         return mask
     clips, width = rows.shape[:2]
     if mask is not None and mask.dim() == 4:
+        if is_traced():
+            return mask
         seen = mask == 0 if mask.is_floating_point() else mask
         first = seen[:, 0, 0].expand(clips, width)
         padding = torch.arange(width, device=mask.device) < first.sum(1, keepdim=True)
@@ -135,12 +138,13 @@ class Attention(nn.Module):
         if hidden_states.dim() != 3:
             raise ValueError(f"hidden_states must be [clips, frames, channels], not {tuple(hidden_states.shape)}")
         mask = attention_mask
-        if key_value_states is None:
+        packs = key_value_states is None and not is_exporting()
+        if packs:
             mask = _as_layout(mask, hidden_states)
         elif isinstance(mask, Tensor) and mask.dim() == 2:
             mask = mask[:, None, None] != 0
         linears = self.q_proj, self.k_proj, self.v_proj
-        if key_value_states is None and all(map(is_linear, linears)):
+        if packs and all(map(is_linear, linears)):
             packed = _project_heads(self, hidden_states.flatten(0, 1))
             query, key, value = (part.unflatten(0, hidden_states.shape[:2]) for part in packed)
         else:

@@ -66,7 +66,7 @@ def is_fully_fused(layer: Any) -> bool:
     parts += layer.layer_norm, layer.final_layer_norm
     if (adapter := layer._modules.get("adapter_layer")) is not None:
         parts += tuple(adapter._modules.values())
-    return is_gelu(block.intermediate_act_fn) and all(
+    return is_gelu(activation_of(block, "intermediate_act_fn")) and all(
         type(part) in (nn.Linear, nn.LayerNorm, nn.ReLU, nn.Embedding) for part in parts
     )
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _WeightNorm, weight_norm
 
@@ -9,6 +10,7 @@ from .. import ops
 from ..packing import Layout, Lengths
 from . import config as configs
 from .fusing import activation_of, is_gelu, obstacle
+from .unpadded import is_exporting
 
 
 def embed_positions(module: Any, x: Tensor, layout: Layout, *, residual: bool) -> Tensor:
@@ -75,8 +77,10 @@ class PositionalConv(nn.Module):
 
         With `lengths`, in frames, each row is what its clip would give alone, followed by zeros.
         """
-        if not obstacle(self._modules):
+        if not (is_exporting() or obstacle(self._modules)):
             return embed_rows(self, hidden_states, lengths)
-        width = hidden_states.shape[1]
-        real = Layout.of_rows(hidden_states, lengths).mask(width)[..., None]
-        return self.activation(self.conv(hidden_states.where(real, 0).mT)[..., :width]).mT.where(real, 0)
+        width, device = hidden_states.shape[1], hidden_states.device
+        ends = width if lengths is None else torch.as_tensor(lengths, device=device)[:, None]
+        padding = (torch.arange(width, device=device) >= ends)[..., None]
+        out = self.conv(hidden_states.masked_fill(padding, 0).transpose(1, 2))[..., :width]
+        return self.activation(out).transpose(1, 2).masked_fill(padding, 0)

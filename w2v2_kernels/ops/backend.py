@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -41,6 +42,8 @@ def probe(device: torch.device) -> Gpu | str:
 
 def choose(first: Tensor, *others: Tensor | None) -> Gpu | str:
     """The GPU on which Triton computes an op of these operands, or the reason why plain PyTorch does."""
+    if is_dynamo_compiling():
+        return "the compiler takes the plain form"
     device = first.device
     gpu = probe(device)
     if isinstance(gpu, str):

@@ -63,6 +63,11 @@ class Draws:
         return Dropout(rate, self._seed, self._sites)
 
 
+def dropout_fields(dropout: Dropout | None) -> tuple[float, Tensor | None, int]:
+    """What an operator takes in its place."""
+    return (0.0, None, 0) if dropout is None else (dropout.rate, dropout.seed, dropout.site)
+
+
 def dropout_arguments(dropout: Dropout | None, like: Tensor) -> dict[str, Any]:
     """For a kernel with the parameters `seed`, `site`, `threshold` and `gain`. Without dropout, `seed` is None."""
     if dropout is None:

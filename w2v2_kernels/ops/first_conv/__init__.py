@@ -8,9 +8,10 @@ slots, so that the later layers can treat the batch as one sequence and still no
 from collections.abc import Callable
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
-from ...packing import Audio, Layout
+from ...packing import Audio, Layout, is_traced
 from .. import backend
 from ..layer_norm import Norm
 from . import plain
@@ -27,6 +28,9 @@ def fold_group_norm(audio: Audio, weight: Tensor, stride: int, norm: Norm) -> Cl
     covariance of the clip's patches. They come from one pass over the waveform, in float64: on mains hum the quadratic
     form cancels to nothing in float32. The convolution's bias drops out.
     """
+    if is_traced():
+        flat = audio.samples, audio.table, weight, stride, norm.weight, norm.bias, norm.eps
+        return ClipAffine(*torch.ops.w2v2_kernels.fold_group_norm(*flat, backend.autocast_dtype(weight)))
     gpu = _choose(audio, weight, stride, norm_weight=norm.weight, norm_bias=norm.bias)
     if isinstance(gpu, str):
         return plain.fold_group_norm(audio, plain.filters(weight), stride, norm)
@@ -55,6 +59,10 @@ def first_conv(
     `layout` has the clips' frames at the end of the feature encoder, and `weight` is `[channels, 1, taps]`. `norm` is
     a layer norm's parameters, or what `fold_group_norm` returned.
     """
+    if is_traced():
+        affine = (norm.scale, norm.shift, None) if isinstance(norm, ClipAffine) else (norm.weight, norm.bias, norm.eps)
+        flat = audio.samples, weight, list(slab[:4]), bias, stride, *affine, gelu, audio.table, *layout.tables()
+        return torch.ops.w2v2_kernels.first_conv(*flat, layout.frames, backend.autocast_dtype(weight))
     return prepare_first_conv(audio, layout, weight, bias, stride, norm, gelu=gelu)(slab)
 
 
@@ -69,10 +77,10 @@ def prepare_first_conv(
     gelu: bool = True,
 ) -> Callable[[Slab], Tensor]:
     """`first_conv` as a function of the slab, with the checks made and the weight laid out once."""
-    if len(audio.lengths) != layout.clips or audio.table.device != layout.table.device:
+    if len(audio.lengths) != layout.clips or audio.table.device != layout.offsets.device:
         raise ValueError(
             f"the audio has {len(audio.lengths)} clips on {audio.table.device}, "
-            f"but the layout {layout.clips} on {layout.table.device}"
+            f"but the layout {layout.clips} on {layout.offsets.device}"
         )
     if isinstance(norm, ClipAffine):
         if not norm.scale.shape == norm.shift.shape == (layout.clips, weight.shape[0]):

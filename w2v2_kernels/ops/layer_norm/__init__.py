@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...packing import is_traced
 from .. import backend
-from ..dropout import Dropout
+from ..dropout import Dropout, dropout_fields
 from . import plain
 
 MAX_CHANNELS = 8192
@@ -41,6 +42,12 @@ def add_layer_norm(
     return _run(x, norm, residual, dropout, False, dtype, keep_sum=True)
 
 
+def result_dtypes(x: Tensor, residual: Tensor | None, dtype: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
+    """Of the sum and of its norm, which CUDA's autocast runs in float32."""
+    total = plain.sum_dtype(x, residual)
+    return total, dtype or (torch.float32 if x.is_cuda and backend.autocast_dtype(x) else total)
+
+
 def _run(
     x: Tensor,
     norm: Norm,
@@ -56,14 +63,17 @@ def _run(
         raise ValueError(f"x and residual must both be [frames, channels], and x is {tuple(x.shape)}")
     weight, bias = norm.weight, norm.bias
     backend.check_vectors(x.shape[1], weight=weight, bias=bias)
+    if is_traced():
+        flat = x, residual, dtype, weight, bias, norm.eps, *dropout_fields(dropout)
+        if keep_sum:
+            return torch.ops.w2v2_kernels.add_layer_norm(*flat, backend.autocast_dtype(x))
+        return None, torch.ops.w2v2_kernels.layer_norm(*flat, gelu, backend.autocast_dtype(x))
     gpu = backend.choose(x, weight, bias, residual)
     if isinstance(gpu, str) or x.shape[1] > MAX_CHANNELS:
         return plain.layer_norm(x, weight, bias, norm.eps, residual, dropout, gelu, dtype)
     from . import gradients, kernels
 
-    if dtype is None:
-        # CUDA's autocast runs norms in float32.
-        dtype = torch.float32 if x.is_cuda and torch.is_autocast_enabled("cuda") else kernels.sum_dtype(x, residual)
+    dtype = dtype or result_dtypes(x, residual, None)[1]
     if backend.needs_grad(x, weight, bias, residual):
         return gradients.LayerNorm.apply(gpu, x, weight, bias, norm.eps, residual, dropout, gelu, dtype)
     return kernels.layer_norm(gpu, x, weight, bias, norm.eps, residual, dropout, gelu, dtype, keep_sum)

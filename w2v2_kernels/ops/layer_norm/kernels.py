@@ -14,6 +14,7 @@ from ..backend import Gpu
 from ..dropout import Dropout, dropout_arguments
 from ..launch import Kernel, cdiv, power_of_two
 from ..primitives import drop, gelu
+from .plain import sum_dtype
 
 
 @functools.cache
@@ -21,10 +22,6 @@ def tiles(channels: int) -> dict[str, int]:
     width = power_of_two(channels)
     # 32 values a thread. Up to 1024 channels that is one warp, whose sums need no shared memory.
     return {"BLOCK_M": max(1, 1024 // width), "BLOCK_N": width, "num_warps": max(1, width // 1024), "num_stages": 1}
-
-
-def sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
-    return x.dtype if residual is None or residual.dtype == x.dtype else torch.promote_types(x.dtype, residual.dtype)
 
 
 def layer_norm(

@@ -5,6 +5,10 @@ from torch import Tensor
 from ..dropout import Dropout
 
 
+def sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
+    return x.dtype if residual is None or residual.dtype == x.dtype else torch.promote_types(x.dtype, residual.dtype)
+
+
 def layer_norm(
     x: Tensor,
     weight: Tensor,

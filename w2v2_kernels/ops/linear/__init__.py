@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...packing import is_traced
 from .. import backend
 from ..activation import activate
 from ..dropout import Dropout
@@ -17,6 +18,9 @@ CPU_ROWS = 1024
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gelu: bool = False) -> Tensor:
     """`x @ weight.T + bias`, then GELU if asked, for `x` of shape `[frames, channels]`."""
     _check(x.shape, weight, bias)
+    # In training the products are cuBLAS's anyway, and a compiler can then fuse what is around them.
+    if is_traced() and not backend.needs_grad(x, weight, bias):
+        return torch.ops.w2v2_kernels.linear(x, weight, bias, gelu, backend.autocast_dtype(weight))
     gpu = backend.choose(x, weight, bias)
     if isinstance(gpu, str):
         return plain.linear(x, weight, bias, gelu)
@@ -31,7 +35,10 @@ def qkv_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | N
         _check(x.shape, weight, bias)
     gpu = backend.choose(x, *weights, *biases)
     alike = weights[0].shape == weights[1].shape == weights[2].shape
-    if isinstance(gpu, str) or not (alike and type(biases[0]) is type(biases[1]) is type(biases[2])):
+    alike = alike and type(biases[0]) is type(biases[1]) is type(biases[2])
+    if alike and is_traced() and x.is_cuda:
+        return linear(x, torch.cat(list(weights)), None if biases[0] is None else torch.cat(list(biases))).chunk(3, 1)  # type: ignore[arg-type]
+    if isinstance(gpu, str) or not alike:
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return _product(gpu, x, weights, biases, gelu=False)
 
@@ -50,7 +57,7 @@ def feed_forward(
             _check(x.shape, first, first_bias)
             _check((len(x), len(first)), second, second_bias)
             return FeedForward.apply(gpu, backend.product_dtype(first), dropout, x, *parameters)
-    elif x.is_cpu and x.shape[0] > 2 * CPU_ROWS and dropout is None:
+    elif x.is_cpu and not is_traced() and x.shape[0] > 2 * CPU_ROWS and dropout is None:
         return torch.cat([feed_forward(rows, weights, biases) for rows in x.split(CPU_ROWS)])
     return linear(activate(linear(x, first, first_bias, gelu=True), dropout=dropout), second, second_bias)
 

@@ -18,10 +18,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         x.is_cpu
+        and not needs_grad(x, weight, bias)
         and x.dtype == weight.dtype == product_dtype(weight) == torch.float32
         and type(weight) in (Tensor, torch.nn.Parameter)
         and x.numel() > 0
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
-        and not needs_grad(x, weight, bias)
     )

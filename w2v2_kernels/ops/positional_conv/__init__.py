@@ -1,8 +1,9 @@
 """The grouped positional convolution, with weight norm, GELU and the residual."""
 
+import torch
 from torch import Tensor
 
-from ...packing import Layout
+from ...packing import Layout, is_traced
 from .. import backend
 from . import plain
 
@@ -32,6 +33,9 @@ def positional_conv(
     magnitude = None if magnitude is None else magnitude.flatten().contiguous()
     backend.check_vectors(weight.shape[0], bias=bias)
     backend.check_vectors(weight.shape[2], magnitude=magnitude)
+    if is_traced():
+        flat = x, weight, residual, bias, magnitude, gelu, *layout.tables()
+        return torch.ops.w2v2_kernels.positional_conv(*flat, backend.autocast_dtype(weight))
     gpu = backend.choose(x, weight, bias, magnitude)
     if isinstance(gpu, str):
         return plain.positional_conv(x, layout, weight, bias, magnitude, gelu, residual)

@@ -7,6 +7,7 @@ overlap, and on a GPU it is the linear layers' kernel on a view.
 import torch
 from torch import Tensor
 
+from ...packing import is_traced
 from .. import backend
 from ..activation import activate
 from . import plain
@@ -23,6 +24,8 @@ def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, *,
             f"not {tuple(x.shape)}, {tuple(weight.shape)} and {stride}"
         )
     backend.check_vectors(weight.shape[0], bias=bias)
+    if is_traced():
+        return torch.ops.w2v2_kernels.strided_conv(x, weight, bias, stride, gelu, backend.autocast_dtype(weight))
     gpu, dtype = backend.choose(x, weight, bias), backend.product_dtype(weight)
     if backend.needs_grad(x, weight, bias) and (not isinstance(gpu, str) or _ordinary_cpu_call(x)):
         from .gradients import StridedConv
