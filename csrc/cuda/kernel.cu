@@ -58,9 +58,11 @@ W2V2_INLINE void search_clip(const Job& job, char* memory) {
   const Extent extent = outcome.extent;
   u32 results = 0;
   if (extent.first_broken == kNoFrame) {
+    Scores* scores = job.scores + u64(blockIdx.x) * options.n_best;
+    Step* paths = job.paths + first_frame * options.n_best;
     Beam<Block> beam(block, job.scorer, Workspace(memory, options.beam_width, logits.tokens));
     beam.take(logits, 0, {frames, job.detours + first_frame * options.beam_width}, extent.frames, true);
-    results = beam.report(job.scores + u64(blockIdx.x) * options.n_best, job.paths + first_frame * options.n_best);
+    results = beam.report(scores, paths);
   }
   if (threadIdx.x == 0) outcome.results = results;
 }

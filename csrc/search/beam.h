@@ -28,8 +28,8 @@ struct alignas(8) Step {
 
 // A frame on which an alignment takes another token than the best. Alignments are stored as chains of these alone.
 struct alignas(16) Detour {
-  u32 previous, frame;
-  Step step;
+  u32 previous, frame, token;
+  float logit;
 };
 
 struct Scores {
@@ -59,7 +59,8 @@ class Beam {
   // Goes on up to frame `end` of `trail`. `logits` starts at frame `origin`, and any frames before that which are not
   // yet taken have one candidate. With `closes`, the clip ends there.
   W2V2_INLINE void take(const ClipLogits& logits, u32 origin, Trail trail, u32 end, bool closes) {
-    logits_ = logits;
+    if (team_.rank() == 0) space_.counters->logits = logits;
+    team_.sync();
     origin_ = origin;
     trail_ = trail;
     const Frame closing{0, 0, scorer_.closing, 1};
@@ -67,7 +68,6 @@ class Beam {
     for (u32 index = taken_; index < end + closes; ++index) {
       const Frame frame = next;
       next = index + 1 < end ? trail.frames[index + 1] : closing;
-      greedy_ -= frame.log_sum;
       const bool spells = frame.token != shared_token_ && frame.token != scorer_.blank;
       if (frame.candidates > 1 || shared_token_ == kMixed || spells) advance(frame, index);
       shared_token_ = frame.candidates > 1 ? kMixed : frame.token;
@@ -83,6 +83,8 @@ class Beam {
       Step* path = paths + u64(place) * taken_;
       each(taken_, [&](u32 index) { path[index] = {trail_.frames[index].token, -trail_.frames[index].log_sum}; });
     }
+    double greedy = 0;
+    for (u32 index = 0; index < taken_; ++index) greedy -= trail_.frames[index].log_sum;
     team_.sync();
     each(size_, [&](u32 slot) {
       const Hypothesis& own = space_.beam[slot];
@@ -92,9 +94,11 @@ class Beam {
         place += lead != 0 ? lead > 0 : space_.beam[other].text > own.text;
       }
       if (place >= results) return;
-      scores[place] = {greedy_ + own.acoustic, greedy_ + own.total()};
+      scores[place] = {greedy + own.acoustic, greedy + own.total()};
       for (u32 at = own.detour; at != kNoDetour; at = trail_.detours[at].previous) {
-        paths[u64(place) * taken_ + trail_.detours[at].frame] = trail_.detours[at].step;
+        const Detour detour = trail_.detours[at];
+        const Frame frame = trail_.frames[detour.frame];
+        paths[u64(place) * taken_ + detour.frame] = {detour.token, frame.loss(detour.logit) - frame.log_sum};
       }
     });
     return results;
@@ -114,7 +118,7 @@ class Beam {
 
   W2V2_INLINE Tally& tally() const { return space_.counters->tallies[turn_]; }
   W2V2_INLINE u32 width() const { return scorer_.options.beam_width; }
-  W2V2_INLINE Row row(u32 index) const { return logits_[index - origin_]; }
+  W2V2_INLINE Row row(u32 index) const { return space_.counters->logits[index - origin_]; }
   W2V2_INLINE static u64 id_of(u64 text, u32 token) { return hash_step(text, token + 256); }
 
   W2V2_INLINE void advance(const Frame& frame, u32 index) {
@@ -151,7 +155,7 @@ class Beam {
 
   // The best token goes first, where it raises the bar for the later tiles.
   W2V2_INLINE void list_tokens(const Frame& frame, Row row) {
-    each(logits_.tokens, [&](u32 token) {
+    each(space_.counters->logits.tokens, [&](u32 token) {
       if (token != frame.token && frame.admits(row[token], scorer_.options.token_min_logp)) {
         space_.tokens[1 + team_.increment(&tally().listed)] = u16(token);
       }
@@ -300,8 +304,7 @@ class Beam {
       space_.beam[slot] = hypothesis;
       if (hypothesis.token == frame.token) return;
       const u32 detour = team_.increment(&space_.counters->detours);
-      const Step step{hypothesis.token, frame.loss(row(index)[hypothesis.token]) - frame.log_sum};
-      trail_.detours[detour] = {hypothesis.detour, index, step};
+      trail_.detours[detour] = {hypothesis.detour, index, hypothesis.token, row(index)[hypothesis.token]};
       space_.beam[slot].detour = detour;
     });
     team_.sync();
@@ -316,11 +319,9 @@ class Beam {
   const Workspace space_;
 
   // Every thread has its own copy of these, and all copies are equal.
-  ClipLogits logits_{};
   Trail trail_{};
-  u32 origin_ = 0;        // The frame at which `logits_` starts.
+  u32 origin_ = 0;        // The frame at which the logits start.
   u32 taken_ = 0;         // Frames so far.
-  double greedy_ = 0;     // The log-probability of their best tokens.
   u32 shared_token_;      // The token that the whole beam ends in, whatever its hypotheses say, or `kMixed`.
   u32 size_ = 1;          // Of the beam.
   u32 pooled_ = 0;        // The size of the pool at the last barrier.

@@ -1,6 +1,7 @@
 // The memory in which one clip is searched. Its size depends on the beam and the vocabulary, and not on the clip.
 #pragma once
 
+#include "frames.h"
 #include "scoring.h"
 
 namespace w2v2 {
@@ -19,6 +20,7 @@ struct Counters {
   Tally tallies[2];  // Frames take turns, so that clearing one needs no barrier of its own.
   u32 histograms[kKeyDigits][kDigits];
   u32 detours;
+  ClipLogits logits;  // Few frames read them, and a block's threads have no registers to spare.
 };
 
 struct Workspace {
