@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from transformers import Wav2Vec2Config, Wav2Vec2CTCTokenizer
 from transformers.models.wav2vec2 import modeling_wav2vec2 as stock
+from transformers.models.wavlm.modeling_wavlm import WavLMAttention
 
 import w2v2_kernels as wk
 from w2v2_kernels.parity import compare
@@ -74,6 +75,59 @@ def test_attention(race, head, batch, dtype):
     parity = compare(found, first_clip(found.dtype), first_clip(torch.float64), found.dtype)
     ours = lambda operands: wk.ops.attention(*operands[0], layout)  # noqa: E731
     race.run("attention", f"head {head} {dtype} {batch}", ours, rivals, inputs, parity, calls=20)
+
+
+@pytest.mark.parametrize("batch", ["equal", "mixed"])
+@pytest.mark.parametrize("work", ["forward", "training"])
+def test_attention_with_bias(race, work, batch, dtype):
+    """As in a layer of WavLM large. The peers are handed the position bias, which stock makes once for all layers."""
+    lengths, heads, training = workloads.frames(batch), 16, work == "training"
+    layout, width = wk.Layout(lengths, "cuda"), max(lengths)
+    module = WavLMAttention(heads * 64, heads).to("cuda", getattr(torch, dtype))
+    buckets = module._relative_positions_bucket(torch.arange(-module.max_distance, module.max_distance + 1))
+    table = module.rel_attn_embed(buckets.cuda()).T.float().contiguous().detach()
+    positions = module.compute_bias(width, width).repeat(len(lengths), 1, 1, 1).detach()
+    padding = torch.where(layout.mask(width), 0, -torch.inf).to(positions)[:, None, None]
+
+    def operands():
+        packed = [*randn(3, layout.frames, heads, 64, dtype=dtype), 1 + torch.rand(layout.frames, heads, device="cuda")]
+        padded = [layout.unpack(x.flatten(1), width).unflatten(2, (heads, -1)).transpose(1, 2) for x in packed]
+        sides = [*packed, table], [*(x.to(positions).contiguous() for x in padded), positions]
+        return [[x.detach().requires_grad_(training) for x in side] for side in sides]
+
+    def ours(q, k, v, gate, table):
+        return wk.ops.attention(q, k, v, layout, bias=wk.ops.RelativeBias(table, gate))
+
+    def mask(gate, positions):
+        return gate * positions + padding[: len(gate)] if batch == "mixed" else gate * positions
+
+    def eager(q, k, v, *bias):
+        """What `WavLMAttention` has `multi_head_attention_forward` do, down to the mean of the weights."""
+        scores = torch.baddbmm(mask(*bias).flatten(0, 1), q.flatten(0, 1) / 8, k.flatten(0, 1).mT)
+        weights = scores.softmax(-1).unflatten(0, (-1, heads))
+        weights.mean(1)
+        return weights @ v
+
+    def sdpa(q, k, v, *bias):
+        return F.scaled_dot_product_attention(q, k, v, mask(*bias))
+
+    def timed(attend, side):
+        @torch.enable_grad()
+        def run(operands):
+            out = attend(*operands[side])
+            return torch.autograd.grad(out, operands[side], out.detach()) if training else out
+
+        return run
+
+    def first_clip(to):
+        return sdpa(*(x[:1].to(to) for x in inputs[0][1]))[0, :, : lengths[0]].transpose(0, 1)
+
+    inputs = [operands(), operands()]
+    found = ours(*inputs[0][0])[: lengths[0]]
+    parity = compare(found, first_clip(found.dtype), first_clip(torch.float64), found.dtype)
+    rivals = {"eager": timed(eager, 1), "sdpa": timed(sdpa, 1)}
+    case = f"{work} {dtype} {batch}"
+    race.run("attention.bias", case, timed(ours, 0), rivals, inputs, parity, calls=5, memory=rivals)
 
 
 def race_function(race, key, case, ours, theirs, inputs):

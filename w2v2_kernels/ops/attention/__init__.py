@@ -1,10 +1,11 @@
 """Variable-length, non-causal attention over packed clips."""
 
+import torch
 from torch import Tensor
 
-from ...packing import Layout
+from ...packing import Layout, is_traced
 from .. import backend
-from ..dropout import Dropout
+from ..dropout import Dropout, dropout_fields
 from . import plain
 from .bias import RelativeBias
 
@@ -35,16 +36,23 @@ def attention(
     scale = query.shape[2] ** -0.5 if scale is None else scale
     if bias is not None:
         bias.check(*query.shape[:2])
-        return plain.biased_attention(query, key, value, layout, scale, dropout, bias)
-    gpu = backend.choose(query, key, value)
+        wide = torch.promote_types(query.dtype, torch.float32)
+        bias = RelativeBias(backend.dense(bias.table, wide), backend.dense(bias.gate, wide))
+    table, gate = bias or (None, None)
+    if is_traced():
+        flat = query, key, value, *layout.tables(), scale, *dropout_fields(dropout), table, gate
+        return torch.ops.w2v2_kernels.attention(*flat, None)
+    gpu = backend.choose(query, key, value, table, gate)
     # The kernel takes the row maximum before it scales, which is only right for a positive scale.
     if isinstance(gpu, str) or query.shape[2] > MAX_HEAD_SIZE or scale <= 0:
+        if bias is not None:
+            return plain.biased_attention(query, key, value, layout, scale, dropout, bias)
         return plain.attention(query, key, value, layout, scale, dropout)
     from . import kernels
 
     operands = kernels.readable(query, key, value)
-    if not backend.needs_grad(query, key, value):
-        return kernels.attention(gpu, *operands, layout, scale, dropout)
+    if not backend.needs_grad(query, key, value, table, gate):
+        return kernels.attention(gpu, *operands, layout, scale, dropout, bias)
     from .gradients import Attention
 
-    return Attention.apply(gpu, *operands, layout, scale, dropout)
+    return Attention.apply(gpu, *operands, table, gate, layout, scale, dropout)

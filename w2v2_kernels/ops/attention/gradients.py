@@ -7,6 +7,7 @@ from ...packing import Layout
 from ..backend import Gpu, first_order
 from ..dropout import Dropout
 from . import backward_kernels, kernels
+from .bias import RelativeBias
 
 
 class Attention(torch.autograd.Function):
@@ -19,14 +20,16 @@ class Attention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        table: Tensor | None,
+        gate: Tensor | None,
         layout: Layout,
         scale: float,
         dropout: Dropout | None,
     ) -> Tensor:
         statistics = query.new_empty(query.shape[1], 2, query.shape[0], dtype=torch.float32)
-        out = kernels.attention(gpu, query, key, value, layout, scale, dropout, statistics)
+        out = kernels.attention(gpu, query, key, value, layout, scale, dropout, _bias(table, gate), statistics)
         ctx.settings = gpu, layout, scale, dropout
-        ctx.save_for_backward(query, key, value, out, statistics)
+        ctx.save_for_backward(query, key, value, table, gate, out, statistics)
         return out
 
     @staticmethod
@@ -34,9 +37,13 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gpu, layout, scale, dropout = ctx.settings
         # Hooks on saved tensors, as for offloading, may hand them back with other strides.
-        query, key, value, out, statistics = ctx.saved_tensors
-        d_operands = backward_kernels.gradients(
+        query, key, value, table, gate, out, statistics = ctx.saved_tensors
+        d_operands, d_table, d_gate = backward_kernels.gradients(
             gpu, *kernels.readable(query, key, value), out.contiguous(), statistics.contiguous(), d_out.contiguous(),
-            layout, scale, dropout, query_only=not any(ctx.needs_input_grad[2:4]),
+            layout, scale, dropout, _bias(table, gate), ctx.needs_input_grad[1:6],
         )  # fmt: skip
-        return None, *d_operands.unbind(1), None, None, None
+        return None, *d_operands.unbind(1), d_table, d_gate, None, None, None
+
+
+def _bias(table: Tensor | None, gate: Tensor | None) -> RelativeBias | None:
+    return None if table is None or gate is None else RelativeBias(table, gate)

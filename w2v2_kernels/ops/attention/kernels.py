@@ -1,4 +1,4 @@
-"""out = softmax(scale q k') v per clip and head, with a running softmax. Operands are `[frames, heads, HEAD]`.
+"""out = softmax(scale q k' + bias) v per clip and head, with a running softmax. Operands are `[frames, heads, HEAD]`.
 
 A program takes `BLOCK_M` queries of one head from the layout's tile table, so a short clip launches nothing idle, and
 walks over that clip's keys. Scores stay in float32 and are masked with -inf: real checkpoints reach 18,000. Every load
@@ -22,6 +22,8 @@ from ..backend import Gpu
 from ..dropout import Dropout, dropout_arguments
 from ..launch import Kernel, power_of_two
 from ..primitives import keeps
+from . import toeplitz
+from .bias import RelativeBias
 from .blocks import accumulate, assignment, centre_of, centred, load, pairwise, store, zeros
 
 LOG2_E = math.log2(math.e)
@@ -70,16 +72,20 @@ def attention(
     layout: Layout,
     scale: float,
     dropout: Dropout | None,
+    bias: RelativeBias | None,
     statistics: Tensor | None = None,
 ) -> Tensor:
-    """The operands are `readable`. Training passes `statistics` to be filled, and gets zeros in spare rows."""
+    """The operands are `readable`, and the bias is float32.
+
+    Training passes `statistics` to be filled, and gets zeros in spare rows.
+    """
     frames, heads, head = query.shape
     out = query.new_empty(query.shape) if statistics is None or layout.exact else query.new_zeros(query.shape)
     settings = tiles(gpu, query.dtype, head)
     _attention(
         gpu, grid(layout, heads, settings.BLOCK_M), query=query, key=key, value=value, out=out, tiles=layout.tiles,
         scale=scale * LOG2_E, statistics=statistics, frames=frames, **dropout_arguments(dropout, query),
-        HEADS=heads, HEAD=head, STRIDE=query.stride(0), **settings._asdict(),
+        **toeplitz.arguments(bias), HEADS=heads, HEAD=head, STRIDE=query.stride(0), **settings._asdict(),
     )  # fmt: skip
     return out
 
@@ -98,6 +104,9 @@ def _attention(
     site: tl.int32,
     threshold: tl.int32,
     gain: tl.float32,
+    table: tl.tensor,
+    gate: tl.tensor,
+    span: tl.int32,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -124,6 +133,10 @@ def _attention(
     total = zeros(q)
     peak = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
+    gates = None
+    if table is not None:
+        table = toeplitz.middle(table, head, span)
+        gates = toeplitz.unscaled(tl.load(gate + lanes, rows[:, None] < end, other=0.0), scale)
 
     odd = 0
     if PEEL:
@@ -132,14 +145,17 @@ def _attention(
         odd = keys - tl.maximum(keys - 1, 0) // BLOCK_N * BLOCK_N
         k = centred(load(key, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL), centre)
         v = load(value, odd, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
-        total, peak, mass = _absorb(q, k, v, odd, total, peak, mass, scale, lanes, 0, seed, site, threshold, TAIL)
+        scores = toeplitz.biased(pairwise(q, k, TAIL), gates, table, span, start - row)
+        total, peak, mass = _absorb(scores, v, odd, total, peak, mass, scale, lanes, 0, seed, site, threshold, TAIL)
     for first in range(odd, keys, BLOCK_N):
         skip = tl.cast(first, tl.int64) * STRIDE
         k = centred(load(key + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL), centre)
         v = load(value + skip, None if PEEL else keys - first, STRIDE, HEAD, BLOCK_N, MAIN, TAIL)
+        scores = toeplitz.biased(pairwise(q, k, TAIL), gates, table, span, start - row + first)
         total, peak, mass = _absorb(
-            q, k, v, None if PEEL else keys - first, total, peak, mass, scale, lanes, first, seed, site, threshold, TAIL
-        )
+            scores, v, None if PEEL else keys - first, total, peak, mass, scale, lanes, first, seed, site, threshold,
+            TAIL,
+        )  # fmt: skip
 
     inverse = 1 / tl.where(keys > 0, mass, 1.0)
     if statistics is not None:
@@ -153,8 +169,7 @@ def _attention(
 
 @triton.jit
 def _absorb(
-    q: tl.tuple,
-    k: tl.tuple,
+    scores: tl.tensor,
     v: tl.tuple,
     keys: tl.tensor,
     total: tl.tuple,
@@ -172,7 +187,6 @@ def _absorb(
 
     For dropout, `lanes` are the queries' rows, and `first` is the block's first column.
     """
-    scores = pairwise(q, k, TAIL)
     across = tl.arange(0, scores.shape[1])[None, :]
     if keys is not None:
         # With no keys at all, one of zeros keeps the softmax finite and the result zero.
@@ -184,5 +198,5 @@ def _absorb(
     mass = mass * decay + tl.sum(weights, 1)
     if seed is not None:
         weights = tl.where(keeps(lanes, first + across, seed, site, threshold), weights, 0.0)
-    weights = weights.to(q[0].dtype)
+    weights = weights.to(v[0].dtype)
     return accumulate((total[0] * decay[:, None], total[1] * decay[:, None]), weights, v, TAIL), new_peak, mass

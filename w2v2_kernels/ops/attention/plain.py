@@ -1,13 +1,13 @@
-from itertools import groupby
+from itertools import count, groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...packing import Layout
-from ..backend import needs_grad
 from ..dropout import Dropout
 from .bias import RelativeBias
+from .products import product
 
 SCORES = 2**19
 """With a bias, attention goes in pieces of about this many scores, which stay in a CPU's cache."""
@@ -51,49 +51,43 @@ def _spelled_out(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: Dropout
 def biased_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: Dropout | None, bias: RelativeBias
 ) -> Tensor:
-    frames, heads, _ = query.shape
-    wide = torch.promote_types(query.dtype, torch.float32)
-    rows = torch.arange(frames * heads, device=query.device).view(frames, heads)
-    packed = query.to(wide), key.to(wide), value.to(wide), bias.gate.to(wide)[..., None], rows[..., None]
-    table, outputs = bias.table.to(wide), []
+    """The bias is float32 or float64, and so is the work."""
+    (frames, heads, _), (table, gate) = query.shape, bias
+    rows = torch.arange(frames * heads, device=query.device).view(frames, heads, 1)
+    packed = query.to(gate.dtype) * scale, key.to(gate.dtype), value.to(gate.dtype), gate[..., None], rows
+    outputs = []
     with torch.autocast(query.device.type, enabled=False):
-        for keys, *clip in zip(layout.keys, *map(layout.split, packed), strict=True):
+        for length, keys, *clip in zip(layout.lengths, layout.keys, *map(layout.split, packed), strict=True):
             q, k, v, gate, rows = (operand.transpose(0, 1) for operand in clip)
-            outputs.append(_biased_clip(q, k[:, :keys], v[:, :keys], gate, rows, table, scale, dropout))
+            offsets = keys - 1 - torch.arange(max(length + keys - 1, 0), device=query.device)
+            line = table.index_select(1, offsets.clamp_(-bias.reach, bias.reach) + bias.reach)
+            operands = q, k[:, :keys].flip(1), v[:, :keys].flip(1), line, gate.contiguous(), rows
+            together = max(SCORES // max(length * keys, 1), 1)
+            groups = zip(*(operand.split(together) for operand in operands), strict=True)
+            outputs.append(_joined([_some_heads(*group, dropout=dropout) for group in groups]))
     return layout.join(outputs).to(query.dtype) if outputs else query
 
 
-def _biased_clip(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor, rows: Tensor, table: Tensor, scale: float, dropout: Dropout | None
+def _some_heads(
+    q: Tensor, k: Tensor, v: Tensor, line: Tensor, gate: Tensor, rows: Tensor, *, dropout: Dropout | None
 ) -> Tensor:
-    """From operands with heads first to `[frames, heads, head_size]`. `rows` are the dropout's.
+    """From one clip's operands with heads first to `[frames, heads, head_size]`. `rows` are the dropout's.
 
-    With the keys in reverse, a score's offset depends on the sum of its row and its column. The table's values are then
-    overlapping windows on one line, which a view can show.
+    The keys are in reverse, so a score's offset falls with the sum of its row and its column. Each query's entries of
+    the table are then a window on one `line`, and a view shows them all.
     """
-    length, keys, reach = q.shape[1], k.shape[1], table.shape[1] // 2
-    columns = torch.arange(keys - 1, -1, -1, device=q.device)
-    line = table[:, torch.arange(keys - 1, -length - 1, -1, device=q.device).clamp_(-reach, reach) + reach]
+    keys, pieces = k.shape[1], []
     queries = max(SCORES // max(keys, 1), 1)
-    heads = max(queries // max(length, 1), 1)
-    fused = dropout is None and keys and not needs_grad(gate, table)
+    parts = (operand.split(queries, 1) for operand in (q, gate, rows))
+    for first, q_part, gate_part, rows_part in zip(count(0, queries), *parts):
+        entries = line[:, first : first + queries + keys - 1].unfold(1, keys, 1)
+        weights = torch.addcmul(product(q_part, k.mT), gate_part, entries).softmax(-1)
+        if dropout is not None:
+            weights = weights * dropout.keeps(rows_part, torch.arange(keys - 1, -1, -1, device=q.device))
+        pieces.append(product(weights, v))
+    out = _joined(pieces).transpose(0, 1)
+    return out if dropout is None else out * dropout.gain
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, rows: Tensor, line: Tensor) -> Tensor:
-        pieces = []
-        for index, (q_part, gate_part, rows_part) in enumerate(zip(*(x.split(queries, 1) for x in (q, gate, rows)))):
-            windows = line[:, index * queries :][:, : q_part.shape[1] + keys].unfold(1, keys, 1)[:, :-1]
-            if fused:
-                mask = gate_part * windows
-                pieces.append(
-                    F.scaled_dot_product_attention(q_part[None], k[None], v[None], mask[None], scale=scale)[0]
-                )
-                continue
-            weights = torch.addcmul(q_part * scale @ k.mT, gate_part, windows).softmax(-1)
-            if dropout is None:
-                pieces.append(weights @ v)
-            else:
-                pieces.append((weights * dropout.keeps(rows_part, columns)) @ v * dropout.gain)
-        return torch.cat(pieces, 1).transpose(0, 1)
 
-    groups = (operand.split(heads) for operand in (q, k.flip(1), v.flip(1), gate, rows, line))
-    return torch.cat(list(map(attend, *groups)), 1)
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

@@ -1,7 +1,9 @@
 """The gate of WavLM's relative position bias."""
 
+import torch
 from torch import Tensor
 
+from ...packing import is_traced
 from .. import backend
 from . import plain
 
@@ -19,4 +21,13 @@ def relative_gate(x: Tensor, weight: Tensor, bias: Tensor, constant: Tensor) -> 
     heads, head = constant.numel(), weight.shape[1]
     if x.dim() != 2 or x.shape[1] != heads * head:
         raise ValueError(f"x must be [frames, {heads} * {head}] to fit constant and weight, not {tuple(x.shape)}")
-    return plain.relative_gate(x, weight, bias, constant)
+    if is_traced():
+        return torch.ops.w2v2_kernels.relative_gate(x, weight, bias, constant, backend.autocast_dtype(x))
+    gpu = backend.choose(x, weight, bias, constant)
+    if isinstance(gpu, str):
+        return plain.relative_gate(x, weight, bias, constant)
+    from . import gradients, kernels
+
+    if backend.needs_grad(x, weight, bias, constant):
+        return gradients.RelativeGate.apply(gpu, x, weight, bias, constant)
+    return kernels.relative_gate(gpu, x, weight, bias, constant)
