@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 _HEADLINE = "bfloat16 and not 1b"
+_NO_SIZES = "--ignore=bench/test_sizes.py"
 PARTS = {
     "tests": ["tests", "-m", "not slow", "-k", "not plain", "--ignore=tests/test_transcriber_files.py"],
     "weights": ["tests/test_real_weights.py"],
@@ -18,14 +19,18 @@ PARTS = {
     "models": ["bench/test_model.py::test_half", "-k", _HEADLINE],
     "train": ["bench/test_training.py", "bench/test_ctc_loss.py", "-k", "bfloat16"],
     "float32": ["bench/test_model.py::test_float32", "bench/test_training.py::test_float32"],
-    "float16": ["bench", "-k", "float16 and not bfloat16 and not 1b"],
-    "1b": ["bench", "-k", "bfloat16 and 1b"],
+    "float16": ["bench", _NO_SIZES, "-k", "float16 and not bfloat16 and not 1b"],
+    "1b": ["bench", _NO_SIZES, "-k", "bfloat16 and 1b"],
+    "transcribe": ["bench/test_transcribe.py", "bench/test_align.py", "-m", "gpu", "-k", "not float16 or bfloat16"],
+    "families": ["bench/test_families.py"],
+    "sizes": ["bench/test_sizes.py"],
     "cpu": ["bench/test_model.py", "-k", "cpu"],
     "beam": ["bench/test_beam.py", "-m", "gpu"],
     "cpu-train": ["bench/test_training.py", "-k", "cpu"],
+    "cpu-transcribe": ["bench/test_transcribe.py", "bench/test_align.py", "-m", "not gpu"],
     "cpu-beam": ["bench/test_beam.py", "bench/test_loading.py", "-m", "not gpu"],
 }
-DEFAULT = ["tests", "weights", "kernels", "models", "train", "float32"]
+DEFAULT = ["tests", "weights", "kernels", "models", "train", "transcribe", "float32"]
 
 
 def pytest(*arguments, **options):
@@ -39,7 +44,7 @@ def run(part):
         return pytest(*PARTS[part], "-n", workers)
     if part.startswith("cpu"):
         return pytest(*PARTS[part], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    if part not in ("train", "float32", "beam"):
+    if part in ("kernels", "models", "float16", "1b"):
         # Compiling takes most of the time. An untimed pass in parallel fills the compilers' caches.
         pytest(*PARTS[part], "-n", workers, "--benchmark-disable", capture_output=True)
     return pytest(*PARTS[part], "--benchmark-columns=median,iqr,rounds")

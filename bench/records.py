@@ -31,7 +31,8 @@ def save(key, case, record):
 
 
 def load():
-    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"), reverse=True)]
+    """Each device's file. The counts, which belong to none, have no dash in their name."""
+    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*-*.json"), reverse=True)]
 
 
 def _device():

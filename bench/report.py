@@ -1,15 +1,15 @@
-"""Rewrite the tables in docs/performance.md from bench/results/: `python -m bench.report`."""
+"""Rewrite the tables and the chart of docs/performance.md from bench/results/: `python -m bench.report`."""
 
 from pathlib import Path
 
-from . import records
+from . import chart, count, records
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 MARK = "<!-- Everything below is written by `python -m bench.report`. -->"
 GPU_KEYS = {
     "model.equal": "2x SDPA, 1.25x best stock, 65% of the ceiling",
     "model.mixed": "5x SDPA, 3x best stock, a quarter of SDPA's memory",
-    "model.single": "ahead of SDPA, without CUDA graphs",
+    "model.single": "with graphs, 4x SDPA and ahead of best stock; without, ahead of SDPA",
     "model.float32": "ahead of SDPA on equal, 3x on mixed",
     "feature_encoder": "3x eager, 2x best stock",
     "positional_conv": "3x best stock",
@@ -19,6 +19,12 @@ GPU_KEYS = {
     "beam.lm": "100x pyctcdecode, 4x large's forward pass, ahead of our C++, at 256 clips",
     "train": "2x SDPA, in 60% of its memory",
     "ctc_loss": "2x `log_softmax` and `F.ctc_loss`",
+    "align": "10x torchaudio's `forced_align`, on 100 segments",
+    "transcribe": "10x the pipeline",
+    "families": "those of the `model` keys",
+    "sizes": "never slower than stock",
+    "ways": "never slower than stock, once warm",
+    "attention.bias": None,
     "qkv": None,
     "linear_gelu": None,
     "layer_norm": None,
@@ -27,6 +33,11 @@ CPU_KEYS = {
     "model.mixed": "5x SDPA",
     "model.single": "level with ONNX Runtime",
     "train": "2x SDPA on mixed clips",
+    "transcribe": "at most 10% longer than the model alone, which is a ratio of 0.91x",
+    "families": "never slower than stock",
+    "sizes": "never slower than stock",
+    "ways": "never slower than stock, once warm",
+    "align": None,
     "beam.lm": "30x pyctcdecode, on one thread",
     "beam.threads": "near-linear",
     "beam.hotwords": "at most 1.5 times the time with none, which is a ratio of 0.67x",
@@ -86,7 +97,9 @@ def render():
     devices = {results["device"]: results["keys"] for results in records.load()}
     if not any("NVIDIA" in device for device in devices):
         devices = {"NVIDIA H100": {}} | devices
+    chart.draw(devices, PAGE.with_suffix(".svg"))
     blocks = [block for device, measured in devices.items() for block in section(device, measured)]
+    blocks += ["## Launches, waits and bytes", "Counted, not timed.", count.table()]
     return "\n\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *blocks]) + "\n"
 
 

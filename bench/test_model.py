@@ -10,13 +10,15 @@ from . import peers, workloads
 from .measure import cpu, product_rate
 
 
-def race_model(race, key, name, batch, dtype, device, rivals, **options):
+def race_model(race, key, name, batch, dtype, device, rivals, graphs=False, **options):
     stock, lengths = workloads.stock_model(name, dtype, device), workloads.samples(batch)
-    model = wk.apply(twin(stock))
+    model = wk.apply(twin(stock), cuda_graphs=graphs)
     inputs = [workloads.audio(lengths, dtype, device) for _ in range(2)]
 
     # Each length costs the reference a search for convolution algorithms, so three clips stand for all.
     rows, checked = inputs[0][0], sorted({0, len(lengths) // 2, len(lengths) - 1})
+    if graphs:
+        model(*inputs[0])  # The next call is a replay.
     logits, frames = model(*inputs[0]).logits, workloads.frames(batch)
     parity = peers.parity(
         [logits[clip, : frames[clip]] for clip in checked],
@@ -38,15 +40,15 @@ def race_model(race, key, name, batch, dtype, device, rivals, **options):
     if batch == "mixed":
         sides["sdpa, sorted"] = peers.in_sorted_batches(stock, lengths, 8)
     sides = {label: lambda batch, side=side: side(*batch) for label, side in sides.items()}
-    case = f"{name} {str(dtype).removeprefix('torch.')}" + f" {batch}" * (batch not in key)
+    case = f"{name} {str(dtype).removeprefix('torch.')}" + f" {batch}" * (batch not in key) + ", graphs" * graphs
     race.run(key, case, lambda batch: model(*batch), sides, inputs, parity, extra=figures, **options)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("batch", ["equal", "mixed", "single"])
+@pytest.mark.parametrize(("batch", "graphs"), [("equal", False), ("mixed", False), ("single", False), ("single", True)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["base", "large", "1b"])
-def test_half(race, name, dtype, batch):
+def test_half(race, name, dtype, batch, graphs):
     def rivals(stock, rows):
         found = {"eager": peers.eager(stock), "compile": peers.compiled(stock)}
         if batch == "single":
@@ -54,7 +56,7 @@ def test_half(race, name, dtype, batch):
         return found
 
     options = {"rounds": 40} if batch == "single" else {"rounds": 9, "memory": ["sdpa"]}
-    race_model(race, f"model.{batch}", name, batch, getattr(torch, dtype), "cuda", rivals, **options)
+    race_model(race, f"model.{batch}", name, batch, getattr(torch, dtype), "cuda", rivals, graphs, **options)
 
 
 @pytest.mark.gpu

@@ -30,10 +30,11 @@ MODELS["wavlm"] = {"model_type": "wavlm"}
 MODELS["data2vec-audio"] = {"model_type": "data2vec-audio"}
 LOOKALIKES = {name: {"model_type": name} for name in ("hubert", "unispeech", "unispeech-sat")}
 """At base's size, where they make the very launches that it does."""
+_OTHERS = {"base, 5,000 tokens": {"vocab_size": 5000}}
 
 
 def random_model(name, **overrides):
-    settings = {"model_type": "wav2vec2"} | (MODELS | LOOKALIKES)[name] | overrides
+    settings = {"model_type": "wav2vec2"} | (MODELS | LOOKALIKES | _OTHERS)[name] | overrides
     return AutoModelForCTC.from_config(AutoConfig.for_model(**settings)).eval()
 
 

@@ -40,7 +40,7 @@ def check(name: checkpoints.Name, device: str | None = None, dtype: str | None =
     print(f"{name} as {cls.__name__}, {str(stock.dtype).removeprefix('torch.')}, on {hardware}\n\n{explain(ours)}\n")
 
     spread, rounds = _GPU_WORK if on_gpu else _CPU_WORK
-    single, *clips = (clip.to(*where) for clip in _speech([_SINGLE_SECONDS, *np.geomspace(*spread)]))
+    single, *clips = (clip.to(*where) for clip in speech([_SINGLE_SECONDS, *np.geomspace(*spread)]))
     rows = pad_sequence(clips, batch_first=True)
     mask = pad_sequence([torch.ones_like(clip, dtype=torch.long) for clip in clips], batch_first=True)
     with torch.inference_mode():
@@ -56,7 +56,7 @@ def check(name: checkpoints.Name, device: str | None = None, dtype: str | None =
     return parity.holds
 
 
-def _speech(seconds: list[float]) -> list[Tensor]:
+def speech(seconds: list[float]) -> list[Tensor]:
     """Normalised clips that loop the sample, each from another point. Noise would leave attention nearly flat."""
     sample = read_file(SAMPLE, RATE)
     starts = range(0, len(sample), len(sample) // len(seconds))
