@@ -43,7 +43,7 @@ class Tiles(NamedTuple):
 
 
 @functools.cache
-def tiles(gpu: Gpu, dtype: torch.dtype, head: int, biased: bool) -> Tiles:
+def tiles(gpu: Gpu, dtype: torch.dtype, head: int) -> Tiles:
     main, tail = kernels.tiles(gpu, dtype, head)[:2]
     if dtype != torch.float32:
         # With heads of 64, three programs share a multiprocessor, and one's hashing hides behind another's products.
@@ -51,7 +51,8 @@ def tiles(gpu: Gpu, dtype: torch.dtype, head: int, biased: bool) -> Tiles:
     # Anything larger spills, and so does a tail of 16, which is too narrow for the warps to divide.
     if tail:
         return Tiles(main, max(tail, 32), 16, 16, 8 if tail > 32 else 4, 2)
-    return Tiles(main, tail, 64 if gpu.hopper and not biased else 32, 16, 4, 2)
+    # With a bias's gradients Hopper's spills a few values, but any smaller tile takes twice the instructions.
+    return Tiles(main, tail, 64 if gpu.hopper else 32, 16, 4, 2)
 
 
 def gradients(
@@ -77,7 +78,7 @@ def gradients(
     frames, heads, head = query.shape
     allocate = query.new_empty if layout.exact else query.new_zeros
     d_operands = allocate(frames, 3, heads, head)
-    settings = tiles(gpu, query.dtype, head, bias is not None)
+    settings = tiles(gpu, query.dtype, head)
     grid = kernels.grid(layout, heads, settings.HELD)
     shared = dict(
         query=query, key=key, value=value, d_out=d_out, statistics=statistics, d_operands=d_operands,
