@@ -11,7 +11,7 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(shell find csrc python tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
+	$(BIN)/clang-format --dry-run --Werror $(shell find csrc examples python tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"

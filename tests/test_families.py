@@ -119,6 +119,13 @@ def test_other_heads(variant, head, native):
     assert_as_alone(call(swapped(stock, native), clips).logits, stock, clips)
 
 
+def test_a_hooked_first_layer_of_wavlm_on_a_single_frame(native):
+    stock, clips = member("wavlm", "Model"), noise(400, 450)
+    model = swapped(stock, native)
+    model.encoder.layers[0].register_forward_hook(lambda *_: None)
+    assert_as_alone(call(model, clips)[0], stock, clips)
+
+
 def test_hubert_takes_its_flags_by_position(native):
     rows = torch.randn(1, 2000, device=native.device)
     last, states = swapped(member("hubert", "Model"), native)(rows, None, None, False, True, False)

@@ -72,7 +72,7 @@ def pretend(capability):
         binary = kernel.jit[grid](**arguments, **OPTIONS)
         assert comparable(driver.launches[-2]) == comparable(driver.launches[-1]), kernel.name
         settings = {name: value for name, value in arguments.items() if name.isupper() or name.startswith("num_")}
-        compiled[binary.hash] = binary, settings
+        compiled[binary.hash] = binary, settings | {"biased": arguments.get("gate") is not None}
 
     triton.runtime.driver.set_active(driver)
     backend.probe = lambda device: backend.Gpu(0, capability, MULTIPROCESSORS[capability])

@@ -111,8 +111,8 @@ class WavLM(Family):
     def call_layer(
         self, model: Any, layer: Any, rows: Tensor, real: Tensor | None, table: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        clips, width = rows.shape[:2]
-        bias = None if table is None else relative_bias.spread(table, width).repeat(clips, 1, 1)
+        clips = len(rows)
+        bias = None if table is None else relative_bias.spread(table, rows).repeat(clips, 1, 1)
         rows, bias = layer(rows, attention_mask=real, position_bias=bias, **kwargs)
         return rows, relative_bias.gathered(bias[: len(bias) // clips]).to(rows.device) if table is None else table
 
@@ -171,7 +171,7 @@ class Torchaudio(Family):
     ) -> tuple[Tensor, Tensor | None]:
         if not hasattr(layer.attention, "rel_attn_embed"):
             return layer(rows, self.additive(real, rows))[0], None
-        bias = None if table is None else relative_bias.spread(table, rows.shape[1]).repeat(len(rows), 1, 1, 1)
+        bias = None if table is None else relative_bias.spread(table, rows).repeat(len(rows), 1, 1, 1)
         rows, bias = layer(rows, position_bias=bias, key_padding_mask=None if real is None else ~real)
         return rows, relative_bias.gathered(bias[0]) if table is None and bias is not None else table
 

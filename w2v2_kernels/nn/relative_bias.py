@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
@@ -21,7 +22,7 @@ def own_table(attention: Any) -> Tensor | None:
             distances = torch.arange(-reach, reach + 1, device="cpu")
             _buckets[key] = attention._relative_positions_bucket(distances).to(weight.device)
     # Unlike indexing, an embedding has a deterministic gradient.
-    return torch.nn.functional.embedding(_buckets[key], weight).T.contiguous()
+    return F.embedding(_buckets[key], weight.to(torch.promote_types(weight.dtype, torch.float32))).T.contiguous()
 
 
 def gated(attention: Any, x: Tensor, table: Tensor) -> ops.RelativeBias:
@@ -31,12 +32,13 @@ def gated(attention: Any, x: Tensor, table: Tensor) -> ops.RelativeBias:
     return ops.RelativeBias(table, ops.relative_gate(x, linear.weight, linear.bias, attention.gru_rel_pos_const))
 
 
-def spread(table: Tensor, width: int) -> Tensor:
-    """`[heads, width, width]`, as stock layers take it."""
-    reach, frame = table.shape[1] // 2, torch.arange(width, device=table.device)
-    return table[:, (frame - frame[:, None]).clamp(-reach, reach) + reach]
+def spread(table: Tensor, rows: Tensor) -> Tensor:
+    """`[heads, width, width]`, as a stock layer takes it with `rows`."""
+    reach, frame = table.shape[1] // 2, torch.arange(rows.shape[1], device=table.device)
+    return table.to(rows.dtype)[:, (frame - frame[:, None]).clamp(-reach, reach) + reach]
 
 
 def gathered(bias: Tensor) -> Tensor:
-    """The inverse of `spread`."""
-    return torch.cat([bias[:, 1:, 0].flip(1), bias[:, 0]], 1)
+    """The inverse of `spread`. The ends are repeated, so that a single frame has a reach too."""
+    before, after = bias[:, 1:, 0].flip(1), bias[:, 0]
+    return torch.cat([bias[:, -1:, 0], before, after, after[:, -1:]], 1)
