@@ -1,3 +1,5 @@
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,9 +21,15 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         x.is_cpu
         and not needs_grad(x, weight, bias)
-        and x.dtype == weight.dtype == product_dtype(weight) == torch.float32
+        and x.dtype == weight.dtype == product_dtype(weight)
         and type(weight) in (Tensor, torch.nn.Parameter)
         and x.numel() > 0
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
+        and (x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and _has_bfloat16()))
     )
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
