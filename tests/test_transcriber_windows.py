@@ -86,9 +86,9 @@ def test_nan_costs_only_its_window(reader, beam_width):
     assert isinstance(error, AudioError)
     assert str(error) == "clip 0: the audio holds NaN or infinity at 45.0 s"
     assert after.text
-    for kept in (lambda word: word[2] < 36, lambda word: word[1] > 56):
+    for kept in (lambda word: word[2] < 40, lambda word: word[1] > 50):
         assert_within_a_frame(list(filter(kept, error.partial.words)), list(filter(kept, words)))
-    assert not [word for word in error.partial.words if word.start < 54 and word.end > 38]
+    assert not [word for word in error.partial.words if word.start < 48 and word.end > 42]
 
 
 @settings(deadline=None, max_examples=200, derandomize=True)

@@ -41,7 +41,7 @@ class Transcriber:
         model: A `Wav2Vec2ForCTC` or its like in a related family. It need not be swapped, and runs in eval mode.
         processor: Its processor, which has a `feature_extractor` and a `tokenizer`.
         window: The most seconds that the model hears at once. A longer recording runs in overlapping windows. By
-            default a clip of up to 35 s runs whole, and a longer one in windows of 20 s.
+            default a clip of up to 35 s runs whole, and a longer one in windows of 10 s.
         batch_frames: How many of the encoder's frames, usually 50 a second, go through the model together. This sets
             the memory in use. A longer window goes alone.
         lm: A `LanguageModel`, its file, or a folder or Hub repository that has one.

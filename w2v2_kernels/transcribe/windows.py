@@ -14,8 +14,8 @@ from torch import Tensor
 from .arrays import Samples
 from .sources import Recording, reason
 
-SECONDS = 20
-"""Base checkpoints were trained on about this much, and make more errors in longer windows."""
+SECONDS = 10
+"""Models learn from one speaker at a time, and make more errors in a window that has several."""
 WHOLE_SECONDS = 35
 """A clip no longer than this is taken for one utterance, as in LibriSpeech, and gets the text that stock gives it."""
 OVERLAP_SECONDS = 2
