@@ -11,6 +11,7 @@ import w2v2_kernels as wk
 from w2v2_kernels.integrations import graphs
 
 from .support import replaying
+from .support.checkpoints import LABELS, local_processor, numbered, stock_text, talkative_model
 from .support.families import member
 from .support.models import assert_as_alone, call, noise, stock_model, swapped
 from .support.routes import NAMES
@@ -116,6 +117,15 @@ def test_gradients_hidden_states_and_copies_pass_the_graph_by(route):
     with packed_runs() as runs:
         call(copy.deepcopy(model), clips)
     assert runs
+
+
+def test_a_transcriber_uses_graphs_by_itself(route, tmp_path):
+    stock, processor = talkative_model(**SMALL), local_processor(tmp_path, numbered(LABELS))
+    transcriber, clips = wk.Transcriber(copy.deepcopy(stock).to(route.device), processor), noise(100, 110, 120)
+    transcriber(clips[0]), transcriber(clips[1])
+    with packed_runs() as runs:
+        assert transcriber(clips[2]).text == stock_text(stock, processor, clips[2]) != ""
+    assert not runs
 
 
 def test_buckets_hold_their_batches_and_are_few(triton_route):

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Wav2Vec2ForCTC, Wav2Vec2Model
 
 from .integrations import apply, explain
 from .parity import Parity, compare, twin
@@ -32,12 +31,13 @@ def check(name: checkpoints.Name, device: str | None = None, dtype: str | None =
     """Print each part's back end, parity and the speed-up, and return whether parity holds."""
     where = checkpoints.placement(device, dtype)
     config = checkpoints.load_config(name)
-    cls = Wav2Vec2ForCTC if "Wav2Vec2ForCTC" in (config.architectures or ()) else Wav2Vec2Model
-    stock = checkpoints.load_model(cls, name, config, *where, attn_implementation="sdpa")
-    ours = apply(twin(stock))
+    head = "ForCTC" if any(one.endswith("ForCTC") for one in config.architectures or ()) else "Model"
+    stock = checkpoints.load_model(head, name, config, *where)
+    ours = apply(twin(stock), cuda_graphs=stock.device.type == "cuda")
     on_gpu = stock.device.type == "cuda"
     hardware = torch.cuda.get_device_name(stock.device) if on_gpu else stock.device
-    print(f"{name} as {cls.__name__}, {str(stock.dtype).removeprefix('torch.')}, on {hardware}\n\n{explain(ours)}\n")
+    precision = str(stock.dtype).removeprefix("torch.")
+    print(f"{name} as {type(stock).__name__}, {precision}, on {hardware}\n\n{explain(ours)}\n")
 
     spread, rounds = _GPU_WORK if on_gpu else _CPU_WORK
     single, *clips = (clip.to(*where) for clip in speech([_SINGLE_SECONDS, *np.geomspace(*spread)]))
@@ -48,7 +48,7 @@ def check(name: checkpoints.Name, device: str | None = None, dtype: str | None =
         print(f"Parity {'holds' if parity.holds else 'FAILS'}. Relative error against float64 on each clip alone:")
         print(f"  ours {parity.ours:.2e}, stock {parity.stock:.2e}, limit {parity.limit:.2e}\n")
 
-        print(f"Speed against stock SDPA, median of {rounds}:", flush=True)
+        print(f"Speed against stock, median of {rounds}:", flush=True)
         mixed = f"{len(clips)} clips of {spread[0]:g} to {spread[1]:g} s, {1 - mask.float().mean():.0%} padding"
         for title, inputs in ((mixed, (rows, mask)), (f"one clip of {_SINGLE_SECONDS} s", (single[None],))):
             before, after = _medians([partial(model, *inputs) for model in (stock, ours)], rounds, stock.device)

@@ -7,12 +7,7 @@
 #include <optional>
 #include <utility>
 
-// Reading frames is vector code, which the wider registers speed up. The results are the same bits.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
-#define W2V2_FOR_EACH_CPU __attribute__((target_clones("avx2", "default")))
-#else
-#define W2V2_FOR_EACH_CPU
-#endif
+#include "vectors.h"
 
 namespace w2v2 {
 namespace {

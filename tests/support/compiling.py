@@ -22,6 +22,7 @@ import w2v2_kernels as wk
 from bench.workloads import meta_model
 from w2v2_kernels.ops import backend
 from w2v2_kernels.ops.launch import OPTIONS, Kernel
+from w2v2_kernels.ops.normalize import normalize_
 
 from .align_launches import launch_align_kernels
 from .greedy_launches import launch_greedy_kernels
@@ -120,6 +121,7 @@ def launch_everything(dtype, models):
         scan(backend.probe(None), torch.empty(32, 160_000, dtype=kind, device="meta"))
     launch_greedy_kernels(dtype)
     launch_align_kernels(dtype)
+    normalize_(wk.Audio.from_rows(torch.empty(32, 160_000, device="meta")))
     for name in models:
         with torch.enable_grad():
             launch_training_step(name, dtype)

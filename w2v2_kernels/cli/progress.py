@@ -1,9 +1,10 @@
 """The progress bar, on standard error if that is a terminal."""
 
-import os
 import sys
 
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
+
+from ..transcribe.files import duration
 
 _FILES_BAR = "{percentage:3.0f}%|{bar}| {n}/{total} files{postfix} [{elapsed}<{remaining}]"
 _TIME_BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
@@ -17,7 +18,7 @@ class Progress:
     def __init__(self, files: list[str]) -> None:
         shown = sys.stderr.isatty()
         self._by_file, self._seconds = len(files) > 1, 0.0
-        total = len(files) if self._by_file else _duration(files[0]) if shown else None
+        total = len(files) if self._by_file else duration(files[0]) if shown else None
         layout = _FILES_BAR if self._by_file else _TIME_BAR if total else _NO_BAR
         self._bar = tqdm(
             total=total, bar_format=layout, disable=not shown, leave=False, dynamic_ncols=True, miniters=0, smoothing=0
@@ -42,19 +43,3 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-
-
-def _duration(path: str) -> float | None:
-    """The seconds that the file's header gives. What is wrong with the file is reported when it is decoded."""
-    import av
-
-    if not os.path.isfile(path):  # A pipe can be read only once.
-        return None
-    try:
-        with (
-            open(path, "rb") as file,
-            av.open(file, "r", container_options={"protocol_whitelist": "none"}) as container,
-        ):
-            return container.duration / av.time_base if container.duration else None
-    except (OSError, ValueError, av.FFmpegError):
-        return None

@@ -34,7 +34,7 @@ def _bar_hidden() -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    from tqdm import tqdm  # type: ignore[import-untyped]
+    from tqdm import tqdm
 
     with tqdm.external_write_mode():
         yield

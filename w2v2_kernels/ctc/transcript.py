@@ -70,8 +70,8 @@ class Transcript:
 
     @property
     def confidence(self) -> float:
-        """The mean of the words' confidences, or 0 if there are no words."""
-        return fmean(word.confidence for word in self.words) if self.words else 0.0
+        """The mean of the words' confidences, or 0 if there are no words. Guessed ones do not count."""
+        return fmean([word.confidence for word in self.words if not word.guessed] or [0.0])
 
     def __eq__(self, other: object) -> bool:
         return (self.text, self.words) == (other.text, other.words) if isinstance(other, Transcript) else NotImplemented

@@ -12,7 +12,7 @@ from transformers.utils import logging
 from ..ctc import LanguageModel
 from ..ctc.pretrained import Name
 from ..ctc.tokenizer import load_tokenizer
-from ..integrations.families import MODEL_TYPES
+from ..integrations.families import MODEL_TYPES, TRANSFORMERS
 
 
 def placement(device: torch.device | str | None, dtype: torch.dtype | str | None) -> tuple[torch.device, torch.dtype]:
@@ -38,8 +38,9 @@ def load_config(name: Name, **hub: Any) -> Any:
     return config
 
 
-def load_model(cls: Any, name: Name, config: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-    """A stock model in eval mode, all of whose weights come from the checkpoint."""
+def load_model(head: str, name: Name, config: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+    """A stock model in eval mode, all of whose weights come from the checkpoint. `head` is "Model" or "ForCTC"."""
+    cls: Any = TRANSFORMERS[config.model_type].classes(head)[0]
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with _errors_only():

@@ -1,6 +1,7 @@
 """Decoding and resampling, with PyAV."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from typing import Any, BinaryIO
@@ -11,8 +12,6 @@ import numpy as np
 from . import truncation
 from .arrays import mono
 
-# FFmpeg would otherwise follow the addresses in a file that turns out to be a playlist.
-_NO_PROTOCOLS = {"protocol_whitelist": "none"}
 _PIECE = 2**15
 """Samples. A codec's frames are so short that handling each in Python would cost more than decoding it."""
 _GLITCH_SECONDS = 0.1
@@ -21,6 +20,22 @@ _COUNT_SAMPLES = ("flac", "ogg")
 """FFmpeg skips what is damaged in these, and their timestamps tell how much. In others a gap may be meant."""
 _LONGEST_GAP_SECONDS = 60
 """The timestamp itself may be what is damaged."""
+
+
+def _open(file: BinaryIO) -> Any:
+    # With protocols, FFmpeg would follow the addresses in a file that turns out to be a playlist.
+    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+
+
+def duration(path: str) -> float | None:
+    """The seconds that the file's header gives. What is wrong with the file is reported when it is decoded."""
+    if not os.path.isfile(path):  # A pipe can be read only once.
+        return None
+    try:
+        with open(path, "rb") as file, _open(file) as container:
+            return container.duration / av.time_base if container.duration else None
+    except (OSError, ValueError, av.FFmpegError):
+        return None
 
 
 def decode(file: BinaryIO, rate: int) -> Iterator[np.ndarray]:
@@ -33,7 +48,7 @@ def decode(file: BinaryIO, rate: int) -> Iterator[np.ndarray]:
     if hasattr(file, "peek") and not file.peek(1):
         raise ValueError("the file is empty")
     try:
-        with av.open(file, "r", container_options=_NO_PROTOCOLS, metadata_errors="ignore") as container:
+        with _open(file) as container:
             if not container.streams.audio:
                 raise ValueError("the file has no audio stream")
             yield from _converted(_frames(container, file, faults), rate)

@@ -9,12 +9,12 @@ from typing import Any, Self, overload
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCTC
 
 from ..ctc import CTCDecoder, LanguageModel, Transcript
 from ..ctc.beam import joined
 from ..ctc.pretrained import Name
 from ..integrations.families import CTC_MODELS
+from ..integrations.graphs import Graphs
 from ..integrations.packed_ctc import input_device, packed_logits
 from ..integrations.stages import conv_geometry, samples_per_output
 from ..ops.normalize import normalize_
@@ -59,7 +59,7 @@ class Transcriber:
         beam_width: int | None = None,
         hotwords: Iterable[str] | None = None,
     ) -> None:
-        self.model = model
+        self.model, self._graphs = model, Graphs()
         if not isinstance(model, CTC_MODELS):
             raise TypeError(f"the model must be a Wav2Vec2ForCTC or its like, not a {type(model).__name__}")
         if batch_frames is not None and batch_frames < 1:
@@ -103,7 +103,7 @@ class Transcriber:
         """
         where = checkpoints.placement(device, dtype)
         config = checkpoints.load_config(name_or_folder, **hub)
-        model = checkpoints.load_model(AutoModelForCTC, name_or_folder, config, *where, **hub)
+        model = checkpoints.load_model("ForCTC", name_or_folder, config, *where, **hub)
         if target_lang:
             if not getattr(config, "adapter_attn_dim", None):
                 raise ValueError(f"{name_or_folder} has no language adapters, so it cannot take {target_lang!r}")
@@ -225,7 +225,7 @@ class Transcriber:
         if self._normalize:
             normalize_(audio)
         with _in_eval_mode(self.model):
-            return packed_logits(self.model, audio)
+            return packed_logits(self.model, audio, self._graphs)
 
 
 def _one_for_each(audio: Iterable[Source], texts: list[str]) -> Iterable[Source]:

@@ -45,7 +45,7 @@ def _by_patches(clips: Sequence[Tensor], weight: Tensor, bias: Tensor | None) ->
     _, group_width, taps = weight.shape
     clip_of_frame = torch.repeat_interleave(torch.tensor([len(clip) for clip in clips], device="cpu"))
     starts = torch.arange(len(clip_of_frame), device="cpu") + taps // 2 * clip_of_frame
-    groups = []
+    groups: list[Tensor] = []
     for x, filters in zip(_spaced(clips, taps).split(group_width, 1), weight.split(group_width), strict=True):
         patches, filters = x.T.contiguous().unfold(1, taps, 1).transpose(0, 1), filters.flatten(1)
         own_bias = None if bias is None else bias[len(groups) * group_width :][:group_width]
