@@ -30,6 +30,8 @@ def test_family(race, name, batch):
     if name == "torchaudio":
         inputs = [(rows, None if mask is None else mask.sum(1)) for rows, mask in inputs]
 
+    if batch == "single":
+        model(*inputs[0])  # The next call is a replay.
     clip = inputs[0][0][:1, : lengths[0]]
     found = model(*inputs[0])[0][0, : (lengths[0] - 80) // 320]
     parity = peers.parity(found, stock, lambda module, to: module(clip.to(to))[0][0])

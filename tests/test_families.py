@@ -11,6 +11,7 @@ import transformers
 
 import w2v2_kernels as wk
 
+from .support import routes
 from .support.families import VARIANTS, member
 from .support.models import (
     TINY,
@@ -66,7 +67,7 @@ def test_outputs_and_gradients_are_those_of_each_clip_alone(variant, native):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("triton_route", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("triton_route", routes.NAMES[1:2], indirect=True)
 @pytest.mark.parametrize("variant", ["data2vec-audio", "wavlm-large"])
 def test_the_same_on_the_kernels(variant, triton_route):
     check_contract(variant, triton_route, 4)

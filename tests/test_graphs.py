@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import peft
 import pytest
@@ -98,6 +99,17 @@ def test_other_changes_are_noticed(change, route):
     for side in (model, stock):
         change(side.wav2vec2.encoder.layers[0])
     assert_as_alone(call(model, clips).logits, stock, clips)
+
+
+def test_a_failed_capture_spoils_nothing(route, monkeypatch):
+    stock, clips = stock_model(**SMALL), noise(50, 60)
+    model = swapped(stock, route, cuda_graphs=True)
+    call(model, clips)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(graphs, "Recorder", mock.Mock(side_effect=torch.OutOfMemoryError))
+        call(model, clips)
+    call(model, clips), call(model, clips)
+    assert_as_alone(replayed(model, clips), stock, clips)
 
 
 def test_what_needs_python_gets_no_graph(route):

@@ -8,6 +8,7 @@ from torch.export import Dim
 import w2v2_kernels as wk
 from w2v2_kernels import ops
 
+from .support import routes
 from .support.models import assert_as_alone, call, config, noise, pad, perturb, stock_model, swapped
 from .support.spying import packed_runs
 
@@ -172,7 +173,7 @@ def test_ops_compile_whole(backend, training, native):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("triton_route", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("triton_route", routes.NAMES[1:2], indirect=True)
 def test_a_compiled_graph_runs_the_kernels_both_ways(triton_route):
     module, batch = Modules("layer").to(triton_route.device), next(audio_batches(triton_route.device, True))
     out = torch.compile(module, backend="aot_eager", fullgraph=True)(*batch)

@@ -179,7 +179,7 @@ def test_long_recordings_take_turns_in_a_fixed_order():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"beam_width": 4}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"cuda_graphs": False}, {"beam_width": 4}], ids=str)
 def test_a_gpu_that_lags_behind_the_host(tmp_path, monkeypatch, options):
     """Memory that was reused too early, or read too early, would change a text."""
     model = talkative_model()

@@ -4,9 +4,10 @@ Kernels read the clips' lengths from tables on the device, so one graph serves e
 A call copies its samples and tables in, replays, and copies its own frames out.
 """
 
+import gc
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ SAMPLES = 2**22
 """Room for the audio, with any padding that it comes in."""
 
 ATTRIBUTE = "_w2v2_graphs"
+_CAPTURING = threading.Lock()
 
 
 def bucket(frames: int, clips: int) -> Capacity:
@@ -40,7 +42,9 @@ class Recorder:
     """All that is CUDA's. The graphs share one pool of memory, so they must take turns."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._side, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        # PyTorch hands out each priority's few streams in turn, and we must not capture one that is in use.
+        self._side = torch.cuda.Stream(device, priority=-2)
         self._last = torch.cuda.current_stream(device)
 
     def take_turn(self) -> None:
@@ -49,23 +53,34 @@ class Recorder:
             self._last = stream
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        # Compiling cannot be captured. This run is not on the side stream, so that cuBLAS takes that stream's workspace
+        # from our pool: one outside it could be freed under the graph.
+        run()
         graph = torch.cuda.CUDAGraph()
-        self._side.wait_stream(self._last)
-        try:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._side):
-                run()  # Compiling and cuBLAS's set-up cannot be captured.
-                # Other threads go on pinning and copying. `torch.cuda.graph` would also stop to empty the caches.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    run()
-                finally:
-                    graph.capture_end()
-        finally:
-            self._last.wait_stream(self._side)
+        with _undisturbed(), torch.cuda.device(self._device), torch.cuda.stream(self._side):
+            # Other threads go on pinning and copying. `torch.cuda.graph` would also stop to empty the caches.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     def close(self) -> None:
         self._last.synchronize()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """One capture at a time, and no garbage collection, which might destroy another graph and so spoil this one."""
+    with _CAPTURING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class _ReadsLengths(Exception):
@@ -115,7 +130,11 @@ class Graphs:
             capacity = bucket(layout.frames, layout.clips)
             key: tuple = capacity, audio.samples.dtype, *_precision(audio.samples)
             with torch.inference_mode():
-                graph = self._graphs.get(key) or self._capture(stages, key)
+                try:
+                    graph = self._graphs.get(key) or self._capture(stages, key)
+                except BaseException:
+                    self._forget()  # A pool cannot be used again after its first capture has failed.
+                    raise
                 if graph is None:
                     return None
                 self._recorder.take_turn()

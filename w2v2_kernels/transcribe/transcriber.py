@@ -46,6 +46,7 @@ class Transcriber:
             the memory in use. A longer window goes alone.
         lm: A `LanguageModel`, its file, or a folder or Hub repository that has one.
         beam_width, hotwords: As in `CTCDecoder.beam`. With neither, and no `lm`, decoding is greedy.
+        cuda_graphs: On a GPU, replay small batches from CUDA graphs.
     """
 
     def __init__(
@@ -58,8 +59,9 @@ class Transcriber:
         lm: LanguageModel | Name | None = None,
         beam_width: int | None = None,
         hotwords: Iterable[str] | None = None,
+        cuda_graphs: bool = True,
     ) -> None:
-        self.model, self._graphs = model, Graphs()
+        self.model, self._graphs = model, Graphs() if cuda_graphs else None
         if not isinstance(model, CTC_MODELS):
             raise TypeError(f"the model must be a Wav2Vec2ForCTC or its like, not a {type(model).__name__}")
         if batch_frames is not None and batch_frames < 1:
@@ -90,6 +92,7 @@ class Transcriber:
         lm: LanguageModel | Name | bool | None = True,
         beam_width: int | None = None,
         hotwords: Iterable[str] | None = None,
+        cuda_graphs: bool = True,
         **hub: Any,
     ) -> Self:
         """Load a checkpoint from the Hugging Face Hub or a folder.
@@ -110,9 +113,8 @@ class Transcriber:
             model.load_adapter(target_lang, **hub)
         processor = checkpoints.load_processor(name_or_folder, target_lang, **hub)
         lm = checkpoints.load_own_lm(name_or_folder, target_lang, **hub) if lm is True else LanguageModel.of(lm, **hub)
-        return cls(
-            model, processor, window=window, batch_frames=batch_frames, lm=lm, beam_width=beam_width, hotwords=hotwords
-        )
+        options: dict[str, Any] = {"lm": lm, "beam_width": beam_width, "hotwords": hotwords}
+        return cls(model, processor, window=window, batch_frames=batch_frames, cuda_graphs=cuda_graphs, **options)
 
     @overload
     def __call__(  # type: ignore[overload-overlap]

@@ -147,7 +147,8 @@ def _attention_d_query(
     delta = tl.sum(o[0].to(tl.float32) * d_o[0].to(tl.float32), 1)
     if TAIL:
         delta += tl.sum(o[1].to(tl.float32) * d_o[1].to(tl.float32), 1)
-    tl.store(deltas + line + rows, delta, rows < end)
+    if q[0].dtype != tl.float32:
+        tl.store(deltas + line + rows, delta, rows < end)
 
     d_q, mean_key = zeros(q), zeros(q)
     residue = tl.zeros((HELD,), tl.float32)
@@ -187,6 +188,9 @@ def _attention_d_query(
         if d_table is not None:
             ends = toeplitz.sum_diagonals(d_table, reach, corner + first, before, d_s * gates, ends)
             before = d_s * gates
+    if q[0].dtype == tl.float32:
+        # Here the residue is all delta's own error, so the keys' gradient can be rid of it too.
+        tl.store(deltas + line + rows, delta + residue, rows < end)
     d_q = d_q[0] - residue[:, None] * mean_key[0], d_q[1] - residue[:, None] * mean_key[1]
     store(d_operands + row * (3 * WIDTH) + column, d_q, scale, queries, 3 * WIDTH, HEAD, TAIL)
     if d_gate is not None:
