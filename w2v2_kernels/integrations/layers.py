@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -24,24 +25,28 @@ _CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
 def run(family: Family, layer: Any, stream: Stream, layout: Layout, draws: Draws) -> Stream:
     sharded = sharding.is_sharded(layer)
     inner = sharding.unwrap(layer) if sharded else layer
-    step = pre_norm_layer if family.is_pre_norm(inner) else post_norm_layer
+    step: Callable[..., Stream] = pre_norm_layer if family.is_pre_norm(inner) else post_norm_layer
     dropouts = Dropouts.of(inner, draws)
     if not (sharded or _is_checkpointed(layer)):
         return step(layer, stream, layout, dropouts)
 
     # The closures must not hold the stream's tensors, which a checkpoint may offload.
-    dropout = stream.dropout
+    dropout, runs = stream.dropout, count()
+    checkpointing = None if sharded else _checkpointing(layer)
 
     # Reentrant checkpointing sees only the tensors that are arguments and results by themselves.
     def unpacked(x: Tensor, update: Tensor | None, table: Tensor | None) -> tuple:
-        return tuple(step(inner, Stream(x, update, dropout, table), layout, dropouts))
+        arguments = inner, Stream(x, update, dropout, table), layout, dropouts
+        if checkpointing is recomputed and step is pre_norm_layer:
+            return tuple(pre_norm_layer(*arguments, unread=next(runs) > 0))
+        return tuple(step(*arguments))
 
     def whole(x: Tensor, table: Tensor | None) -> tuple:
         out = Stream(*unpacked(x, None, table))
         return out.total(), out.table
 
-    if not sharded:
-        return Stream(*_checkpointing(layer)(unpacked, stream.x, stream.update, stream.table))
+    if checkpointing:
+        return Stream(*checkpointing(unpacked, stream.x, stream.update, stream.table))
     # The weights exist only during a call of the module, so it is called, and its `forward` takes the step.
     cls: Any = sharding.own_class(inner)
     bind(inner, _stand_in(cls))

@@ -11,7 +11,7 @@ from .. import ops
 from ..ops.backend import needs_grad
 from ..packing import Layout, is_traced
 from . import relative_bias
-from .fusing import is_linear, project
+from .fusing import is_linear, project, weight_and_bias
 from .unpadded import is_exporting
 
 
@@ -26,8 +26,8 @@ def self_attention(
     bias = None if table is None else relative_bias.gated(module, x, table)
     scale = module.__dict__.get("scaling")
     attended = ops.attention(query, key, value, layout, scale, dropout=dropout, bias=bias).flatten(1)
-    out = module._modules.get("attention", module).out_proj
-    return ops.linear(attended, out.weight, out.bias) if reads_weights(module) else project(out, attended)
+    out = module._modules.get("attention", module)._modules["out_proj"]
+    return ops.linear(attended, *weight_and_bias(out)) if reads_weights(module) else project(out, attended)
 
 
 def reads_weights(module: Any) -> bool:
@@ -37,15 +37,16 @@ def reads_weights(module: Any) -> bool:
 
 def _project_heads(module: Any, x: Tensor) -> list[Tensor]:
     projected: Sequence[Tensor]
-    if (joined := module._modules.get("attention")) is not None:
+    children = module._modules
+    if (joined := children.get("attention")) is not None:
         projected = ops.linear(x, joined.in_proj_weight, joined.in_proj_bias).chunk(3, 1)
     else:
-        linears = module.q_proj, module.k_proj, module.v_proj
+        linears = children["q_proj"], children["k_proj"], children["v_proj"]
         if reads_weights(module) or all(map(is_linear, linears)):
-            projected = ops.qkv_linear(x, [one.weight for one in linears], [one.bias for one in linears])
+            projected = ops.qkv_linear(x, *zip(*map(weight_and_bias, linears), strict=True))
         else:
             projected = [project(linear, x) for linear in linears]
-    return [part.unflatten(1, (-1, module.head_dim)) for part in projected]
+    return [torch.unflatten(part, 1, (-1, module.head_dim)) for part in projected]
 
 
 def attend_rows(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,8 @@ from torch.utils.checkpoint import checkpoint as checkpointed
 from .. import ops
 from ..ops import backend
 from ..ops.first_conv import prepare_first_conv
-from ..ops.strided_conv.plain import laid
 from ..packing import Audio, Layout, Lengths
-from .fusing import activation_of, is_gelu
+from .fusing import activation_of, is_gelu, norm_of, weight_and_bias
 
 CPU_SLAB = 240
 """Frames that go through all layers together on a CPU, few enough to stay in cache and be allocated from the heap."""
@@ -37,14 +37,15 @@ class Conv(NamedTuple):
 
 
 def read_convs(layers: Any) -> list[Conv]:
-    """Of a feature encoder's `conv_layers`. Tensors are read by name, since FSDP may put plain ones in their place."""
+    """Of a feature encoder's `conv_layers`."""
     convs = []
     for layer in layers:
-        conv, norm = layer.conv, layer._modules.get("layer_norm")
+        conv, norm = layer._modules["conv"], layer._modules.get("layer_norm")
         if conv.padding != (0,) or conv.dilation != (1,) or conv.groups != 1:
             raise ValueError("the feature encoder's convolutions must have no padding, dilation or groups")
         over_time = isinstance(norm, nn.GroupNorm)
-        convs.append(Conv(conv.weight, conv.bias, conv.stride[0], norm, over_time, activation_of(layer)))
+        norm = None if norm is None else norm_of(norm)
+        convs.append(Conv(*weight_and_bias(conv), conv.stride[0], norm, over_time, activation_of(layer)))
     return convs
 
 
@@ -98,7 +99,7 @@ def encode_audio(convs: Sequence[Conv], audio: Audio, layout: Layout, *, checkpo
     # Copies are made on every call, because a cached one could go stale without a sign.
     weights = [conv.weight.transpose(1, 2) for conv in convs[1:]]
     if not trained:
-        return _encode(convs, [laid(one, dtype) for one in weights], audio, layout, _slab_size(weight.device))
+        return _encode(convs, _laid_together(weights, dtype), audio, layout, _slab_size(weight.device))
     size, gpu = _slab_size(weight.device), backend.choose(audio.samples, weight)
     if checkpoint and size > CPU_SLAB:
         size //= 4  # Whole waves of tiles in all but the last layers, and a fraction of a fine-tuning batch.
@@ -109,6 +110,12 @@ def encode_audio(convs: Sequence[Conv], audio: Audio, layout: Layout, *, checkpo
         return layout.join(clips)
     # The kernels' nodes lay the weights out themselves, so that they save parameters and give gradients in their dtype.
     return layout.zero_spare(_encode(convs, weights, audio, layout, size, True, checkpoint))
+
+
+def _laid_together(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Each contiguous and in `dtype`. Neighbours of one shape share a launch."""
+    runs = [list(run) for _, run in groupby(weights, Tensor.size)]
+    return [weight for run in runs for weight in backend.dense(torch.stack(run), dtype).unbind()]
 
 
 def _trained(convs: Sequence[Conv], audio: Audio) -> list[Tensor]:

@@ -9,7 +9,7 @@ from ..ops.backend import autocast_dtype
 from ..packing import Layout
 from . import relative_bias
 from .attention import self_attention
-from .fusing import activation_of, dropout_rate, is_gelu, is_linear, project
+from .fusing import activation_of, dropout_rate, is_gelu, is_linear, norm_of, project, weight_and_bias
 
 
 class Stream(NamedTuple):
@@ -26,12 +26,12 @@ class Stream(NamedTuple):
     def total(self) -> Tensor:
         return self.x if self.update is None else self.x + ops.activate(self.update, dropout=self.dropout)
 
-    def norm(self, norm: ops.Norm) -> Tensor:
-        return ops.layer_norm(self.x, norm, self.update, dropout=self.dropout)
+    def norm(self, norm: Any) -> Tensor:
+        return ops.layer_norm(self.x, norm_of(norm), self.update, dropout=self.dropout)
 
-    def and_norm(self, norm: ops.Norm) -> tuple[Tensor, Tensor]:
+    def and_norm(self, norm: Any) -> tuple[Tensor, Tensor]:
         """The sum, and its norm for a linear layer: under autocast, already in the dtype that it multiplies in."""
-        dtype = autocast_dtype(self.x)
+        norm, dtype = norm_of(norm), autocast_dtype(self.x)
         if self.update is None:
             return self.x, ops.layer_norm(self.x, norm, dtype=dtype)
         return ops.add_layer_norm(self.x, norm, self.update, dropout=self.dropout, dtype=dtype)
@@ -61,10 +61,11 @@ NO_DROPOUTS = Dropouts(None, None, None, None)
 
 def is_fully_fused(layer: Any) -> bool:
     """Whether our ops are all that the layer runs. LoRA or a parametrisation may draw random numbers."""
-    attention, block = layer.attention, layer.feed_forward
-    parts = *attention._modules.values(), block.intermediate_dense, block.output_dense
-    parts += layer.layer_norm, layer.final_layer_norm
-    if (adapter := layer._modules.get("adapter_layer")) is not None:
+    children = layer._modules
+    block = children["feed_forward"]
+    parts = *children["attention"]._modules.values(), children["layer_norm"], children["final_layer_norm"]
+    parts += block._modules["intermediate_dense"], block._modules["output_dense"]
+    if (adapter := children.get("adapter_layer")) is not None:
         parts += tuple(adapter._modules.values())
     return is_gelu(activation_of(block, "intermediate_act_fn")) and all(
         type(part) in (nn.Linear, nn.LayerNorm, nn.ReLU, nn.Embedding) for part in parts
@@ -72,19 +73,23 @@ def is_fully_fused(layer: Any) -> bool:
 
 
 def post_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:
-    x = stream.total()
-    update, table = _attend(layer.attention, x, layout, dropouts.weights, stream.table)
-    x = Stream(x, update, dropouts.attended).norm(layer.layer_norm)
-    update = _feed_forward(layer.feed_forward, x, dropouts.activations)
-    return Stream(Stream(x, update, dropouts.output).norm(layer.final_layer_norm), table=table)
+    children, x = layer._modules, stream.total()
+    update, table = _attend(children["attention"], x, layout, dropouts.weights, stream.table)
+    x = Stream(x, update, dropouts.attended).norm(children["layer_norm"])
+    update = _feed_forward(children["feed_forward"], x, dropouts.activations)
+    return Stream(Stream(x, update, dropouts.output).norm(children["final_layer_norm"]), table=table)
 
 
-def pre_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts) -> Stream:
-    x, normed = stream.and_norm(layer.layer_norm)
-    update, table = _attend(layer.attention, normed, layout, dropouts.weights, stream.table)
-    x, normed = Stream(x, update, dropouts.attended).and_norm(layer.final_layer_norm)
-    stream = Stream(x, _feed_forward(layer.feed_forward, normed, dropouts.activations), dropouts.output, table)
-    if (adapter := layer._modules.get("adapter_layer")) is None:
+def pre_norm_layer(layer: Any, stream: Stream, layout: Layout, dropouts: Dropouts, *, unread: bool = False) -> Stream:
+    """With `unread` the call is only for what the backward pass saves, and the result may hold anything."""
+    children = layer._modules
+    adapter = children.get("adapter_layer")
+    x, normed = stream.and_norm(children["layer_norm"])
+    update, table = _attend(children["attention"], normed, layout, dropouts.weights, stream.table)
+    x, normed = Stream(x, update, dropouts.attended).and_norm(children["final_layer_norm"])
+    update = _feed_forward(children["feed_forward"], normed, dropouts.activations, unread and adapter is None)
+    stream = Stream(x, update, dropouts.output, table)
+    if adapter is None:
         return stream
     x, normed = stream.and_norm(adapter.norm)
     return Stream(x, project(adapter.linear_2, project(adapter.linear_1, normed, adapter.act_fn)), table=table)
@@ -97,12 +102,10 @@ def _attend(
     return self_attention(attention, x, layout, dropout, table), table
 
 
-def _feed_forward(block: Any, x: Tensor, dropout: ops.Dropout | None) -> Tensor:
-    first, second, activation = (
-        block.intermediate_dense,
-        block.output_dense,
-        activation_of(block, "intermediate_act_fn"),
-    )
+def _feed_forward(block: Any, x: Tensor, dropout: ops.Dropout | None, unread: bool = False) -> Tensor:
+    first, second = block._modules["intermediate_dense"], block._modules["output_dense"]
+    activation = activation_of(block, "intermediate_act_fn")
     if is_linear(first) and is_linear(second) and is_gelu(activation):
-        return ops.feed_forward(x, (first.weight, second.weight), (first.bias, second.bias), dropout=dropout)
+        weights, biases = zip(weight_and_bias(first), weight_and_bias(second), strict=True)
+        return ops.feed_forward(x, weights, biases, dropout=dropout, unread=unread)
     return project(second, ops.activate(project(first, x, activation), dropout=dropout))

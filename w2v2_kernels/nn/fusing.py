@@ -39,22 +39,21 @@ def obstacle(children: Children, fused: Forwards = FUSED, skip: nn.Module | None
     for name, module in children.items():
         if module is None or module is skip:
             continue
-        if type(module) is nn.ModuleList:
-            reason = next(filter(None, (obstacle({name: item}, fused) for item in module)), None)
+        kind, state = type(module), module.__dict__
+        if kind is nn.ModuleList:
+            reason = next(filter(None, (obstacle({name: item}, fused) for item in state["_modules"].values())), None)
         elif is_intercepted(module):
             reason = f"{name} has a hook or a replaced forward"
-        elif _is_unknown(name, module, fused):
-            reason = f"{name} is a {type(module).__module__}.{type(module).__name__}"
+        elif kind.forward not in fused[name] if name in fused else _might_mix_clips(name, module):
+            reason = f"{name} is a {kind.__module__}.{kind.__name__}"
         else:
-            reason = obstacle(module._modules, fused, skip) if module._modules else None
+            reason = obstacle(state["_modules"], fused, skip) if state["_modules"] else None
         if reason:
             return reason
     return None
 
 
-def _is_unknown(name: str, module: nn.Module, fused: Forwards) -> bool:
-    if name in fused:
-        return type(module).forward not in fused[name]
+def _might_mix_clips(name: str, module: nn.Module) -> bool:
     if name in _DROPOUTS:
         return module.training and type(module).forward not in (nn.Dropout.forward, nn.Identity.forward)
     return name in LINEARS and not hasattr(module, "in_features")
@@ -67,11 +66,12 @@ def is_intercepted(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    state = module.__dict__
+    if state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"]:
         return True
     if _global_forward_hooks or _global_forward_pre_hooks:
         return True
-    return bool(module._forward_hooks) and not all(map(is_recorder, module._forward_hooks.values()))
+    return not all(map(is_recorder, hooks.values())) if (hooks := state["_forward_hooks"]) else False
 
 
 def is_recorder(hook: Callable) -> bool:
@@ -99,12 +99,26 @@ def is_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward and not is_intercepted(module)
 
 
+def weight_and_bias(module: Any) -> tuple[Tensor, Any]:
+    """`nn.Module` finds a parameter only after the usual look-up has raised, which a single clip would notice."""
+    state = module.__dict__
+    held = state["_parameters"]
+    # FSDP puts plain tensors in their place, and a parametrisation puts a property.
+    if "weight" in held and "bias" in held and "weight" not in state and "bias" not in state:
+        return held["weight"], held["bias"]
+    return module.weight, module.bias
+
+
+def norm_of(module: Any) -> ops.Norm:
+    return ops.Norm(*weight_and_bias(module), module.eps)
+
+
 def project(linear: Any, x: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """`activation(linear(x))` for packed `x`, fused as far as the two allow."""
     gelu = False
     if is_linear(linear):
         gelu = activation is not None and is_gelu(activation)
-        x = ops.linear(x, linear.weight, linear.bias, gelu=gelu)
+        x = ops.linear(x, *weight_and_bias(linear), gelu=gelu)
     else:
         x = linear(x[None])[0]
     return x if gelu or activation is None else activation(x)

@@ -61,7 +61,11 @@ def choose(first: Tensor, *others: Tensor | None) -> Gpu | str:
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def first_order(backward: Callable) -> Callable:
@@ -100,6 +104,11 @@ def dot_precision(dtype: torch.dtype, *, conv: bool) -> str:
         return "ieee"
     switch = torch.backends.cudnn.conv if conv else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return "tf32" if switch.fp32_precision == "tf32" else "tf32x3"
+
+
+def beats_cublas(dtype: torch.dtype) -> bool:
+    """With nothing to fuse cuBLAS is faster, except in exact float32, which it does not run on the tensor cores."""
+    return dtype == torch.float32 and dot_precision(dtype, conv=False) == "tf32x3"
 
 
 def to_float64(tensor: Tensor) -> Tensor:

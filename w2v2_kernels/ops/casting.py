@@ -12,12 +12,17 @@ def stacked(dtype: torch.dtype, *groups: Sequence[Tensor]) -> list[Tensor]:
     targets: list[Tensor] = []
     sources: list[Tensor] = []
     for group in groups:
-        first = group[0]
-        if len(group) == 1 and first.dtype == dtype:
+        first, count = group[0], len(group)
+        if count > 1:
+            size = first.shape
+            joined.append(first.new_empty(count * size[0], *size[1:], dtype=dtype))
+            targets += joined[-1].chunk(count)
+        elif first.dtype != dtype:
+            joined.append(torch.empty_like(first, dtype=dtype))
+            targets.append(joined[-1])
+        else:
             joined.append(first)
             continue
-        joined.append(first.new_empty(len(group) * first.shape[0], *first.shape[1:], dtype=dtype))
-        targets += joined[-1].chunk(len(group)) if len(group) > 1 else joined[-1:]
         sources += group
     if targets:
         torch._foreach_copy_(targets, sources)

@@ -1,5 +1,6 @@
 """Launching Triton kernels: by keyword, on the operands' GPU, and with little work on the host."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from operator import itemgetter
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from .backend import Gpu
 
@@ -41,18 +43,25 @@ class Kernel:
         if gpu.ordinal != torch.cuda.current_device():
             with torch.cuda.device(gpu.ordinal):
                 return self(gpu, grid, **arguments)
-        key = (gpu.ordinal, self._constants(arguments), *[_variant(arguments[name]) for name in self._tensors])
-        if compiled := self._compiled.get(key):
+        # What Triton specialises on: a tensor's dtype and alignment, a descriptor's dtype, and None.
+        key = [gpu.ordinal, self._constants(arguments)]
+        for name in self._tensors:
+            if (operand := arguments[name]) is None:
+                key.append(None)
+            elif isinstance(operand, Tensor):
+                key.append((operand.dtype, operand.data_ptr() % 16 == 0))
+            else:
+                key.append(operand.base.dtype)
+        if compiled := self._compiled.get(tuple(key)):
             compiled[(*grid, 1, 1)](*self._in_order(arguments), stream=torch._C._cuda_getCurrentRawStream(gpu.ordinal))
         else:
-            self._compiled[key] = self.jit[grid](**arguments, **OPTIONS)
+            self._compiled[tuple(key)] = self.jit[grid](**arguments, **OPTIONS)
 
 
-def _variant(operand: Any) -> Any:
-    """What Triton specialises a tensor, a descriptor or None on."""
-    if isinstance(operand, torch.Tensor):
-        return operand.dtype, operand.data_ptr() % 16 == 0
-    return operand and operand.base.dtype
+@functools.lru_cache(maxsize=None, typed=True)
+def keywords(settings: Any) -> dict[str, Any]:
+    """A named tuple of launch settings, as arguments."""
+    return settings._asdict()
 
 
 def cdiv(total: int, block: int) -> int:

@@ -26,7 +26,8 @@ def activate(
     d_x: Tensor | None = None,
 ) -> None:
     """All are contiguous. `d_x` may be `d_out`, and without GELU it needs no `x`."""
-    like = next(result for result in (out, d_x) if result is not None)
+    like = d_x if out is None else out
+    assert like is not None
     frames, channels = like.shape
     width = min(power_of_two(channels), 256)
     _activate(

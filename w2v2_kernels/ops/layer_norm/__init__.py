@@ -59,21 +59,23 @@ def _run(
 ) -> tuple[Any, Tensor]:
     if dropout is not None and residual is None:
         raise ValueError("dropout acts on the residual, and there is none")
-    if x.dim() != 2 or (residual is not None and residual.shape != x.shape):
-        raise ValueError(f"x and residual must both be [frames, channels], and x is {tuple(x.shape)}")
-    weight, bias = norm.weight, norm.bias
-    backend.check_vectors(x.shape[1], weight=weight, bias=bias)
+    shape, weight, bias = x.shape, norm.weight, norm.bias
+    if len(shape) != 2 or (residual is not None and residual.shape != shape):
+        raise ValueError(f"x and residual must both be [frames, channels], and x is {tuple(shape)}")
+    backend.check_vectors(shape[1], weight=weight, bias=bias)
     if is_traced():
         flat = x, residual, dtype, weight, bias, norm.eps, *dropout_fields(dropout)
         if keep_sum:
             return torch.ops.w2v2_kernels.add_layer_norm(*flat, backend.autocast_dtype(x))
         return None, torch.ops.w2v2_kernels.layer_norm(*flat, gelu, backend.autocast_dtype(x))
     gpu = backend.choose(x, weight, bias, residual)
-    if isinstance(gpu, str) or x.shape[1] > MAX_CHANNELS:
+    if isinstance(gpu, str) or shape[1] > MAX_CHANNELS:
         return plain.layer_norm(x, weight, bias, norm.eps, residual, dropout, gelu, dtype)
-    from . import gradients, kernels
-
     dtype = dtype or result_dtypes(x, residual, None)[1]
     if backend.needs_grad(x, weight, bias, residual):
-        return gradients.LayerNorm.apply(gpu, x, weight, bias, norm.eps, residual, dropout, gelu, dtype)
-    return kernels.layer_norm(gpu, x, weight, bias, norm.eps, residual, dropout, gelu, dtype, keep_sum)
+        from .gradients import LayerNorm
+
+        return LayerNorm.apply(gpu, x, weight, bias, norm.eps, residual, dropout, gelu, dtype)
+    from .kernels import layer_norm
+
+    return layer_norm(gpu, x, weight, bias, norm.eps, residual, dropout, gelu, dtype, keep_sum)

@@ -51,14 +51,15 @@ class LayerNorm(torch.autograd.Function):
         frames, channels = total.shape
         settings = tiles(channels)
         programs = min(cdiv(frames, settings["BLOCK_M"]), 2 * gpu.multiprocessors)
-        d_x = total.new_empty(total.shape, dtype=x_dtype)
+        total = total.contiguous()
+        d_x = torch.empty_like(total, dtype=x_dtype)
         differs = residual_dtype is not None and (dropout is not None or residual_dtype != x_dtype)
-        d_residual = total.new_empty(total.shape, dtype=residual_dtype) if differs else None
+        d_residual = torch.empty_like(total, dtype=residual_dtype) if differs else None
         shares = None
         if d_out is not None and (ctx.needs_input_grad[2] or ctx.needs_input_grad[3]):
             shares = total.new_empty(programs, 2, channels, dtype=torch.float32)
         _layer_norm_backward(
-            gpu, (programs,), total=total.contiguous(), weight=weight.contiguous(), bias=bias.contiguous(),
+            gpu, (programs,), total=total, weight=weight.contiguous(), bias=bias.contiguous(),
             d_out=torch.zeros_like(d_x) if d_out is None else d_out.contiguous(),
             d_total=None if d_total is None else d_total.contiguous(), d_x=d_x, d_residual=d_residual, shares=shares,
             frames=frames, eps=eps, **dropout_arguments(dropout, total), CHANNELS=channels, GELU=gelu, **settings,

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.kernels import activate
-from ..backend import Gpu, dense, dot_precision, first_order
+from ..backend import Gpu, beats_cublas, dense, dot_precision, first_order
 from ..casting import stacked, weight_gradient
 from ..dropout import Dropout
 from . import kernels
@@ -29,8 +29,7 @@ class Linear(torch.autograd.Function):
         x = dense(x, dtype)
         ctx.gpu, ctx.bias_dtype = gpu, biases and biases[0].dtype
         ctx.save_for_backward(x if any(ctx.needs_input_grad[4 : 4 + parts]) else None, *weights)
-        out = _multiply(gpu, x, *stacked(dtype, *filter(None, (weights, biases))))
-        return out.chunk(parts, 1) if parts > 1 else (out,)
+        return _split(_multiply(gpu, x, *stacked(dtype, *filter(None, (weights, biases)))), parts, 1)
 
     @staticmethod
     @first_order
@@ -40,9 +39,9 @@ class Linear(torch.autograd.Function):
         d_x = _multiply(ctx.gpu, d_out, stacked(d_out.dtype, weights)[0].T) if needs_x else None
         d_parameters: list[Tensor | None] = [None] * len(needs)
         if x is not None:
-            d_parameters[:parts] = weight_gradient(d_out, x, weights[0].dtype).chunk(parts)
+            d_parameters[:parts] = _split(weight_gradient(d_out, x, weights[0].dtype), parts)
         if any(needs[parts:]):
-            d_parameters[parts:] = d_out.sum(0, dtype=ctx.bias_dtype).chunk(parts)
+            d_parameters[parts:] = _split(d_out.sum(0, dtype=ctx.bias_dtype), parts)
         return None, None, None, d_x, *d_parameters
 
 
@@ -51,29 +50,31 @@ class FeedForward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, gpu: Gpu, dtype: torch.dtype, dropout: Dropout | None, x: Tensor, *parameters: Tensor
+        ctx: Any, gpu: Gpu, dtype: torch.dtype, dropout: Dropout | None, unread: bool, x: Tensor, *parameters: Tensor
     ) -> Tensor:
         x = dense(x, dtype)
-        rounded = stacked(dtype, *zip(parameters))
+        rounded = stacked(dtype, *zip(parameters[: 2 if unread else 4]))
         before = _multiply(gpu, x, *rounded[:2])
+        ctx.gpu, ctx.dropout = gpu, dropout
+        ctx.save_for_backward(x if ctx.needs_input_grad[5] else None, before, *parameters)
+        if unread:
+            return x.new_empty(x.shape[0], parameters[2].shape[0])
         hidden = torch.empty_like(before)
         activate(gpu, before, True, dropout, out=hidden)
-        ctx.gpu, ctx.dropout = gpu, dropout
-        ctx.save_for_backward(x if ctx.needs_input_grad[4] else None, before, *parameters)
         return _multiply(gpu, hidden, *rounded[2:])
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         x, before, first, first_bias, second, second_bias = ctx.saved_tensors
-        needs_x, needs_first, needs_first_bias, needs_second, needs_second_bias = ctx.needs_input_grad[3:]
+        needs_x, needs_first, needs_first_bias, needs_second, needs_second_bias = ctx.needs_input_grad[4:]
         gpu, d_out = ctx.gpu, d_out.contiguous()
         rounded = stacked(d_out.dtype, [first], [second])
         d_before = _multiply(gpu, d_out, rounded[1].T)
         hidden = torch.empty_like(before) if needs_second else None
         activate(gpu, before, True, ctx.dropout, out=hidden, d_out=d_before, d_x=d_before)
         return (
-            *(None, None, None),
+            *(None, None, None, None),
             _multiply(gpu, d_before, rounded[0].T) if needs_x else None,
             weight_gradient(d_before, x, first.dtype) if needs_first else None,
             d_before.sum(0, dtype=first_bias.dtype) if needs_first_bias else None,
@@ -83,11 +84,14 @@ class FeedForward(torch.autograd.Function):
 
 
 def _multiply(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if kernels.beats_cublas(x.dtype):
+    if beats_cublas(x.dtype):
         precision = dot_precision(x.dtype, conv=False)
-        # Detached, since autograd refuses in-place edits of a view that a node has made.
-        return kernels.product(gpu, x, [weight.contiguous()], [bias], gelu=False, precision=precision)[0].detach()
+        return kernels.product(gpu, x, [weight.contiguous()], [bias], gelu=False, precision=precision)
     return F.linear(x, weight, bias)
+
+
+def _split(joined: Tensor, parts: int, axis: int = 0) -> Sequence[Tensor]:
+    return joined.chunk(parts, axis) if parts > 1 else (joined,)
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:

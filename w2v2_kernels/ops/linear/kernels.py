@@ -1,7 +1,7 @@
 """out[part] = gelu(x @ weight[part].T + bias[part]), for one part or three.
 
 x is `[rows, K]` with any row stride. Rows may overlap, which makes this a strided convolution too. Each weight is
-`[N, K]`, read in place, and out is `[parts, rows, N]`.
+`[N, K]`, read in place, and out is `[parts, rows, N]`, or `[rows, N]` for one part.
 
 The second grid axis is the part. Along the first, programs take `BLOCK_M x BLOCK_N` tiles in turn, columns fastest, so
 that x is read from memory once while the weights stay in L2. Large products on Hopper are persistent and move tiles by
@@ -13,14 +13,13 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..backend import Gpu, dot_precision
-from ..launch import Kernel, cdiv
+from ..backend import Gpu
+from ..launch import Kernel, cdiv, keywords
 from ..primitives import dot, gelu
 
 
@@ -51,11 +50,6 @@ def tiles(gpu: Gpu, precision: str) -> tuple[Tiles, Tiles]:
     return Tiles(64, 64, 64, 4, 4), Tiles(128, 128, 32, 4, 4)
 
 
-def beats_cublas(dtype: torch.dtype) -> bool:
-    """With nothing to fuse cuBLAS is faster, except in exact float32, which it does not run on the tensor cores."""
-    return dot_precision(dtype, conv=False) == "tf32x3"
-
-
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.ready: set[tuple] = set()
@@ -67,45 +61,58 @@ _thread = _PerThread()
 def product(
     gpu: Gpu, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gelu: bool, precision: str
 ) -> Tensor:
-    (rows, k), n, parts = x.shape, weights[0].shape[0], len(weights)
+    (rows, k), n, parts, bias = x.shape, weights[0].shape[0], len(weights), biases[0]
     stride = x.stride(0) or k  # A single row may have any stride.
-    out = x.new_empty(parts, rows, n)
-    bias = [None if vector is None else vector.contiguous() for vector in biases] + [None, None]
+    out = x.new_empty(rows, n) if parts == 1 else x.new_empty(parts, rows, n)
 
     def launch(settings: Tiles, programs: int) -> None:
         operands: list[Any] = [x, out, *weights, None, None]
         if settings.TMA:
             height, width, depth = settings[:3]
-            blocks = [[height, depth], [1, height, width // settings.SPLIT], *[[width, depth]] * parts]
-            operands[0] = x.as_strided(apart, (stride, 1))
-            operands[: len(blocks)] = map(TensorDescriptor.from_tensor, operands, blocks)
+            operands[: 2 + parts] = (
+                TensorDescriptor(x, [_rows_apart(x, stride), min(k, stride)], [stride, 1], [height, depth]),
+                TensorDescriptor(out, [parts, rows, n], [rows * n, n, 1], [1, height, width // settings.SPLIT]),
+                *(TensorDescriptor(weight, [n, k], [k, 1], [width, depth]) for weight in weights),
+            )
         if settings.RESIDENT:
             programs = min(programs, max(1, settings.RESIDENT * gpu.multiprocessors // parts))
+        vectors = (None,) * 3 if bias is None else (*map(Tensor.contiguous, biases), None, None)  # type: ignore[arg-type]
         _product(
             gpu, (programs, parts), x=operands[0], out=operands[1], rows=rows,
             weight=operands[2], weight_1=operands[3], weight_2=operands[4],
-            bias=bias[0], bias_1=bias[1], bias_2=bias[2],
-            N=n, K=k, X_STRIDE=stride, GELU=gelu, PRECISION=precision, **settings._asdict(),
+            bias=vectors[0], bias_1=vectors[1], bias_2=vectors[2],
+            N=n, K=k, X_STRIDE=stride, GELU=gelu, PRECISION=precision, **keywords(settings),
         )  # fmt: skip
 
     small, large = tiles(gpu, precision)
-    # TMA and wide loads need every row to start on 16 bytes.
-    if (k | n | stride) % 8 or any(operand.data_ptr() % 16 for operand in (x, *weights)):
-        large = small
-    # TMA's rows may not overlap. It sees x cut at the stride, and a longer row of ours goes on in its next one.
-    apart = rows + (k - 1) // stride, min(k, stride)
-    if large.TMA and k > stride and ((k | stride) % large.BLOCK_K or _room(x) < apart[0] * stride):
-        large = large._replace(TMA=False, SPLIT=1, RESIDENT=0)
-    variant = gpu, large, x.dtype, bias[0] is None or bias[0].dtype, k, n, stride, parts, gelu, precision
+    variant = gpu, x.dtype, bias is None or bias.dtype, k, n, stride, parts, gelu, precision
     if variant not in _thread.ready:
         # Empty launches compile both sizes now, so that no later batch has to wait for that. The first also gives this
         # thread its CUDA context, which Triton 3.6 does not do before it asks the driver for a TMA descriptor.
         launch(small, 0)
-        launch(large, 0)
+        launch(_fitted(large, x, stride, weights) or small, 0)
         _thread.ready.add(variant)
-    chosen = large if 2 * parts * large.covering(rows, n) >= gpu.multiprocessors else small
+    fills = 2 * parts * large.covering(rows, n) >= gpu.multiprocessors
+    chosen = (fills and _fitted(large, x, stride, weights)) or small
     launch(chosen, chosen.covering(rows, n))
     return out
+
+
+def _fitted(large: Tiles, x: Tensor, stride: int, weights: Sequence[Tensor]) -> Tiles | None:
+    """As much of `large` as these operands allow."""
+    n, k = weights[0].shape
+    # TMA and wide loads need every row to start on 16 bytes.
+    if (k | n | stride) % 8 or any(operand.data_ptr() % 16 for operand in (x, *weights)):
+        return None
+    if large.TMA and k > stride and ((k | stride) % large.BLOCK_K or _room(x) < _rows_apart(x, stride) * stride):
+        return large._replace(TMA=False, SPLIT=1, RESIDENT=0)
+    return large
+
+
+def _rows_apart(x: Tensor, stride: int) -> int:
+    """TMA's rows may not overlap. It sees x cut at the stride, and a longer row of ours goes on in its next one."""
+    rows, k = x.shape
+    return rows + (k - 1) // stride
 
 
 def _room(x: Tensor) -> int:

@@ -12,4 +12,4 @@ def strided_conv(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, strid
     taps = weight.shape[1]
     rows = patches(x, (x.shape[0] - taps) // stride + 1, taps, stride)
     precision = dot_precision(x.dtype, conv=True)
-    return product(gpu, rows, [laid(weight, x.dtype).flatten(1)], [bias], gelu=gelu, precision=precision)[0]
+    return product(gpu, rows, [laid(weight, x.dtype).flatten(1)], [bias], gelu=gelu, precision=precision)
