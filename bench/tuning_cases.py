@@ -96,9 +96,11 @@ def _products(on, run, precision, small=False):
             changes.append(tile | {"TMA": False, "SPLIT": 1, "RESIDENT": 0})
             if present.TMA:
                 changes += [tile | {"RESIDENT": resident} for resident in ((1, 2) if m == n else (1,))]
-    return variants(
-        run, product_kernels, present, changes, wrap=lambda one: lambda *_: (one if small else both[0], one)
-    )
+
+    def as_tiles(settings):
+        return lambda *_: (settings if small else both[0], settings)
+
+    return variants(run, product_kernels, present, changes, wrap=as_tiles)
 
 
 def product(on, size):

@@ -44,7 +44,8 @@ def session(model, path, inputs, dynamo):
 @pytest.mark.parametrize("name", ["group", *(pytest.param(name, marks=pytest.mark.slow) for name in list(MODELS)[1:])])
 def test_export(name):
     stock, clips = MODELS[name](), noise(3000, 12_000, 800)
-    program = torch.export.export(wk.apply(copy.deepcopy(stock)), example(), dynamic_shapes=(ANY, ANY))
+    shape = {0: Dim("clips", max=64), 1: Dim("samples", min=800, max=160_000)} if name == "group" else ANY
+    program = torch.export.export(wk.apply(copy.deepcopy(stock)), example(), dynamic_shapes=(shape, shape))
     assert {node.target.namespace for node in program.graph.nodes if hasattr(node.target, "namespace")} == {"aten"}
     logits = program.module()(*pad([*clips, torch.randn(100)])).logits.detach()
     assert_as_alone(logits[:3], stock, clips)
@@ -68,6 +69,16 @@ def test_onnx(name, dynamo, tmp_path):
     stock, clips = MODELS[name](), noise(3000, 12_000, 800)
     run = session(wk.apply(copy.deepcopy(stock)), tmp_path / "model.onnx", example(), dynamo)
     assert_as_alone(run(*pad(clips)), stock, clips)
+
+
+@pytest.mark.slow
+def test_our_attention_implementation_exports_as_stock(tmp_path):
+    stock, clips = MODELS["group"](), noise(3000, 12_000, 800)
+    wk.register()
+    model = copy.deepcopy(stock)
+    model.set_attn_implementation("w2v2_kernels")
+    ours, theirs = (session(side, tmp_path / "model.onnx", example(), False) for side in (model, stock))
+    assert ours(*pad(clips, fill=0.0)).equal(theirs(*pad(clips, fill=0.0)))
 
 
 @pytest.mark.slow

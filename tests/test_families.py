@@ -1,6 +1,7 @@
 """HuBERT, UniSpeech, UniSpeech-SAT, data2vec-audio and WavLM, and models that hold one."""
 
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -165,6 +166,22 @@ def test_wavlm_ignores_lora_on_attention_as_stock_does(native):
     model = swapped(stock, native)
     assert_as_alone(call(model, clips).logits, stock, clips)
     assert "only its weight is read" in {part.name: part.reason for part in wk.explain(model)}["attention"]
+
+
+def test_a_model_that_can_be_pickled_stays_swapped(native):
+    stock, clips = member("data2vec-audio"), noise(*LENGTHS)
+    model = pickle.loads(pickle.dumps(swapped(stock, native)))
+    assert_as_alone(call(pickle.loads(pickle.dumps(model)), clips).logits, stock, clips)
+    assert_stock(pickle.loads(pickle.dumps(wk.revert(model))))
+
+
+def test_a_head_over_a_wrapped_base_model(native):
+    stock, clips = stock_model(), noise(*LENGTHS)
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    stock.wav2vec2 = peft.get_peft_model(stock.wav2vec2, settings).eval()
+    logits = call(swapped(stock, native), clips).logits
+    assert_as_alone(logits, stock, clips)
+    assert (logits[1, 3:].softmax(1)[:, stock.config.pad_token_id] == 1).all()
 
 
 def test_an_encoder_inside_a_speech_encoder_decoder(native):

@@ -98,6 +98,17 @@ def test_hooks_fire_and_clips_stay_as_alone(kind, hooked, native):
     assert_as_alone(states[1], counts, stock, clips, lambda model, clip: model.extract_features(clip)[0][1])
 
 
+def test_a_hooked_wavlm_hides_padding_or_refuses_it(native):
+    stock, clips = tiny("wavlm"), noise(*LENGTHS)
+    del stock.encoder.transformer.layers[0]  # As layerdrop may, and the bias with it.
+    model = swapped(stock, native)
+    model.encoder.transformer.layers[0].register_forward_hook(lambda *_: None)
+    assert_as_alone(*model(*padded(clips, native.device)), stock, clips)
+    model.encoder.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="takes no padding"):
+        model(*padded(clips, native.device))
+
+
 def test_dropout_copies_revert_and_refusals(native):
     model, (rows, lengths) = swapped(tiny("group", dropout=0.3), native), padded(noise(*LENGTHS), native.device)
     assert torch.equal(model(rows, lengths)[0], model(rows, lengths)[0])

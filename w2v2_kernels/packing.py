@@ -286,6 +286,8 @@ class Audio:
 
 def host_lengths(lengths: Lengths) -> tuple[int, ...]:
     """`lengths` as Python integers. A tensor on a GPU costs one synchronisation."""
+    if isinstance(lengths, Tensor) and torch.jit.is_tracing():
+        raise RuntimeError("the tracer would fix these lengths in its graph: export the modules of wk.nn instead")
     array = np.asarray(lengths.tolist() if isinstance(lengths, Tensor) else lengths)
     if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
         raise ValueError(f"lengths must be one non-negative integer per clip, not {lengths}")

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from w2v2_kernels import ops
 
@@ -33,7 +34,7 @@ def test_the_rate(route, rate):
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_masks_are_independent(rate):
     """Of their neighbours, of other sites and of other seeds. The bounds are five standard deviations."""
-    draws, size = ops.Draws("cpu"), 2048
+    draws, size = ops.Draws("cpu", one_seed=True), 2048
     masks = [mask(dropout, size, size) for dropout in (draws(rate), draws(rate), ops.Draws("cpu")(rate))]
     first, site, seed = ((one.double() - (1 - rate)) / (rate * (1 - rate)) ** 0.5 for one in masks)
     down, across = first.roll(1, 0), first.roll(1, 1)
@@ -53,3 +54,12 @@ def test_draws_follow_the_seed_and_take_nothing_without_dropout():
     assert ops.Draws("cpu")(0.1).seed.equal(first.seed) and not second.seed.equal(first.seed)
     with pytest.raises(ValueError, match=r"from 0 to 1, not 1\.5"):
         ops.Draws("cpu")(1.5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_second_run_draws_the_same(reentrant):
+    x, draws = torch.ones(40, 50, requires_grad=True), ops.Draws("cpu")
+    draws(0.5)
+    out = checkpoint(lambda x: ops.activate(x, dropout=draws(0.5)), x, use_reentrant=reentrant)
+    out.sum().backward()
+    assert x.grad.equal(out) and 0 < out.count_nonzero() < out.numel()

@@ -13,7 +13,6 @@ from ..packing import Audio
 from . import exporting
 from .families import family_of
 from .graphs import Graphs
-from .options import Options
 from .stages import Frames, Stages
 
 
@@ -53,7 +52,7 @@ def read_lengths(input_values: Tensor, attention_mask: Tensor | None) -> Any:
 
 def encode(model: Any, input_values: Tensor, call: Call, **kwargs: Any) -> tuple[Frames, Frames]:
     """The last hidden states and the normalised features, packed."""
-    padded = Options.of(model).group_norm == "padded" and family_of(model).has_group_norm(model)
+    padded = family_of(model).norm_sees_padding(model)
     audio = Audio.from_rows(input_values, None if padded else call.lengths)
     stages = Stages(model, audio, input_values.shape[1], call.lengths, **kwargs)
     return stages.outputs(Graphs.of(model), call.mask_time_indices)

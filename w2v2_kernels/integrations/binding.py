@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from .options import Options
 
 UNCOMPILED = "a swapped model is fused already, and chooses its route from hooks and lengths on the host"
 _OURS: set[Callable] = set()
+_BY_CLASS: dict[type, Callable] = {}
 _REPLACED = "_w2v2_replaced_forward"
 
 
@@ -38,7 +39,8 @@ def stand_in(cls: type[nn.Module], ours: Callable, *, whole: bool, exports: bool
     forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
     forward.__doc__ = cls.forward.__doc__
     _OURS.add(forward)
-    return torch.compiler.disable(forward, reason=UNCOMPILED)
+    _BY_CLASS[cls] = torch.compiler.disable(forward, reason=UNCOMPILED)
+    return _BY_CLASS[cls]
 
 
 def stock_forward(module: nn.Module) -> Callable:
@@ -59,6 +61,28 @@ def bind(module: nn.Module, forward: Callable) -> None:
         if foreign := foreign_forward(module):
             module.__dict__[_REPLACED] = foreign
         module.__dict__[_slot(module)] = MethodType(forward, module)
+        module.__dict__["__reduce_ex__"] = partial(_reduce, module)
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple:
+    """Pickle saves a method by its name, and so would silently bring the stock `forward` back."""
+    create, arguments, state, *rest = cast(tuple, type(module).__reduce_ex__(module, protocol))
+    for cls, forward in _BY_CLASS.items():
+        if getattr(state.get("forward"), "__func__", None) is forward:
+            state = state | {"forward": _Rebinding(module, cls)}
+    return create, arguments, state, *rest
+
+
+class _Rebinding(NamedTuple):
+    module: nn.Module
+    cls: type
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return _method, tuple(self)
+
+
+def _method(module: nn.Module, cls: type) -> MethodType:
+    return MethodType(_BY_CLASS[cls], module)
 
 
 def unbind(module: nn.Module) -> None:
@@ -67,6 +91,7 @@ def unbind(module: nn.Module) -> None:
     function = getattr(module.__dict__.get(slot), "__func__", None)
     if function in _OURS or getattr(function, "__wrapped__", None) in _OURS:
         del module.__dict__[slot]
+        module.__dict__.pop("__reduce_ex__", None)
         if _REPLACED in module.__dict__ or slot != "forward":
             module.__dict__[slot] = module.__dict__.pop(_REPLACED, None) or MethodType(type(module).forward, module)
 

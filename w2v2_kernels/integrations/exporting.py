@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..nn.unpadded import Unpadded
 from .families import family_of
-from .options import Options
 from .stages import both
 
 
@@ -35,7 +34,7 @@ def run(
     """The last hidden states and the normalised features of `[clips, samples]`."""
     family = family_of(model)
     rows = rows.to(next(model.feature_extractor.parameters()).dtype)
-    by_clip = Options.of(model).group_norm == "clip" or not family.has_group_norm(model)
+    by_clip = not family.norm_sees_padding(model)
     unpadded = None if lengths is None else Unpadded(rows.shape[1], lengths, norms=by_clip)
 
     def padded(values: Tensor) -> Padded:

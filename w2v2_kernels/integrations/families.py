@@ -19,6 +19,7 @@ from .. import nn as ours
 from ..nn import relative_bias
 from ..nn.feature_encoder import ConvLayer
 from ..nn.fusing import FUSED, Forwards
+from .options import Options
 
 _OURS: dict[str, list[type[nn.Module]]] = {
     "feature_extractor": [ours.FeatureEncoder],
@@ -79,11 +80,15 @@ class Family:
     def has_group_norm(self, model: Any) -> bool:
         return getattr(model.config, "feat_extract_norm", None) == "group"
 
+    def norm_sees_padding(self, model: Any) -> bool:
+        """Whether stock's batched numbers were asked for, and differ from each clip's own."""
+        return Options.of(model).group_norm == "padded" and self.has_group_norm(model)
+
     def is_pre_norm(self, encoder_or_layer: Any) -> bool:
         return isinstance(encoder_or_layer, self.classes("EncoderStableLayerNorm EncoderLayerStableLayerNorm"))
 
     def after_layerdrop(self, encoder: Any) -> Iterable[Any]:
-        """The layers to run, by stock's draws. Ranks that share the weights must all run every layer."""
+        """The layers to run, by stock's rule. Ranks that share the weights must all run every layer."""
         rate, layers = encoder.config.layerdrop, encoder.layers
         if not encoder.training or rate == 0 or is_fsdp_managed_module(encoder) or is_deepspeed_zero3_enabled():
             return layers
@@ -164,16 +169,24 @@ class Torchaudio(Family):
         return module(rows, lengths)[0]
 
     def call_encoder(self, encoder: Any, rows: Tensor, real: Tensor | None, **kwargs: Any) -> Tensor:
-        return encoder(rows, attention_mask=self.additive(real, rows))
+        return encoder(rows, attention_mask=self.encoder_mask(encoder, real, rows))
 
     def call_layer(
         self, model: Any, layer: Any, rows: Tensor, real: Tensor | None, table: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         if not hasattr(layer.attention, "rel_attn_embed"):
             return layer(rows, self.additive(real, rows))[0], None
-        bias = None if table is None else relative_bias.spread(table, rows).repeat(len(rows), 1, 1, 1)
+        # If layerdrop took the first layer there is no bias, and stock would then ignore the padding too.
+        dropped = table is None and layer.attention.rel_attn_embed is None
+        given = rows.new_zeros(layer.attention.num_heads, 1) if dropped else table
+        bias = None if given is None else relative_bias.spread(given, rows).repeat(len(rows), 1, 1, 1)
         rows, bias = layer(rows, position_bias=bias, key_padding_mask=None if real is None else ~real)
-        return rows, relative_bias.gathered(bias[0]) if table is None and bias is not None else table
+        return rows, relative_bias.gathered(bias[0]) if given is None else table
+
+    def encoder_mask(self, encoder: Any, real: Tensor | None, rows: Tensor) -> Tensor | None:
+        if real is not None and hasattr(encoder.layers[0].attention, "rel_attn_embed"):
+            raise ValueError("torchaudio's WavLM takes no padding when its encoder is hooked or is being exported")
+        return self.additive(real, rows)
 
     @staticmethod
     def additive(real: Tensor | None, rows: Tensor) -> Tensor | None:
@@ -217,3 +230,8 @@ def _defined_in(name: str) -> Family | None:
 
 def is_base_model(module: nn.Module) -> bool:
     return (family := family_of(module)) is not None and isinstance(module, family.classes(family.model))
+
+
+def base_of(head: Any) -> Any:
+    """A head's base model, which may be inside a wrapper."""
+    return next(filter(is_base_model, head.base_model.modules()), head.base_model)

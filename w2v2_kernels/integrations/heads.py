@@ -19,7 +19,7 @@ from ..packing import Layout, Lengths
 from . import stages
 from .base_model import Call, encode, read_lengths, zero_padding
 from .binding import foreign_forward, is_whole, stock_forward
-from .families import family_of
+from .families import base_of, family_of, is_base_model
 
 NOT_BLANK = -1e4
 """In padded frames, the logit of every token but the blank, whose logit is 0."""
@@ -31,9 +31,17 @@ def _head(forward: Callable) -> Callable:
 
     @wraps(forward)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return packed(self, *args, **kwargs) if is_whole(self.base_model) else stock_forward(self)(*args, **kwargs)
+        return packed(self, *args, **kwargs) if reaches_packed_base(self) else stock_forward(self)(*args, **kwargs)
 
     return checked
+
+
+def reaches_packed_base(head: Any) -> bool:
+    """Whether the base model is swapped and will get our `Call`, as it does through PEFT and `torch.compile`."""
+    module = head.base_model
+    while "_orig_mod" in module._modules or hasattr(type(module), "get_base_model"):
+        module = module._orig_mod if "_orig_mod" in module._modules else module.get_base_model()
+    return is_whole(module)
 
 
 def _stock(self: Any, input_values: Tensor, mask: Tensor | None, call: Call, **kwargs: Any) -> Any:
@@ -83,8 +91,9 @@ def _ctc_loss(model: Any, logits: Tensor, lengths: Layout | Lengths, labels: Ten
 
 def ctc_obstacle(model: Any) -> str | None:
     """Why the CTC head has to run on padded rows."""
-    if has_hooks(model.base_model) or "_hf_hook" in model.base_model.__dict__:
-        return f"{model.base_model_prefix} has a hook"
+    base = model.base_model
+    if has_hooks(base) or "_hf_hook" in base.__dict__ or not is_base_model(base):
+        return f"{model.base_model_prefix} has a hook or a wrapper"
     if foreign_forward(model) or type(model).forward is not family_of(model).classes("ForCTC")[0].forward:
         return "the model has a forward of its own"
     return obstacle({"dropout": model.dropout, "lm_head": model.lm_head})
@@ -131,7 +140,7 @@ def x_vector(
         spread = [
             (kernel - 1, dilation) for kernel, dilation in zip(config.tdnn_kernel, config.tdnn_dilation, strict=True)
         ]
-        hop = stages.samples_per_output(self.base_model)
+        hop = stages.samples_per_output(base_of(self))
         forgotten = sum(taps * (dilation - 1) for taps, dilation in spread)
         attention_mask = F.pad(attention_mask[:, forgotten * hop :], (0, min(forgotten * hop, input_values.shape[1])))
         frames = self._get_feat_extract_output_lengths(torch.tensor(call.lengths)).tolist()
@@ -154,7 +163,7 @@ def pre_training(
     call = Call(read_lengths(input_values, attention_mask), counted)
     if counted is None and attention_mask is not None and sampled_negative_indices is None:
         # With no time mask, stock takes the perplexity over every frame.
-        geometry = stages.conv_geometry(self.base_model)
+        geometry = stages.conv_geometry(base_of(self))
         width, *frames = (count_frames(length, *geometry) for length in (input_values.shape[1], *call.lengths))
         counted = (torch.arange(width) < torch.tensor(frames)[:, None]).to(input_values.device)
     kwargs |= {"mask_time_indices": counted, "sampled_negative_indices": sampled_negative_indices}

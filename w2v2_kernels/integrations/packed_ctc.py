@@ -9,6 +9,7 @@ from ..nn.conv_stack import count_frames
 from ..nn.fusing import project
 from ..packing import Audio, Layout
 from . import heads, stages
+from .families import base_of
 from .graphs import Graphs
 
 
@@ -23,7 +24,7 @@ def packed_logits(model: Any, audio: Audio, graphs: Graphs | None = None) -> tup
 
 def _clip_by_clip(model: Any, audio: Audio) -> tuple[Tensor, Layout]:
     """A head that we do not know may mix frames, so it gets no more than one clip."""
-    geometry = stages.conv_geometry(model.base_model)
+    geometry = stages.conv_geometry(base_of(model))
     nothing = audio.samples.new_zeros(0, model.config.vocab_size, dtype=model.dtype)
     logits = [
         model(audio.clip(clip)[None].to(model.dtype))[0][0].to(nothing.device)

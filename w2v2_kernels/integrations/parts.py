@@ -11,6 +11,7 @@ from ..nn import relative_bias
 from ..nn.attention import Attention, attend_rows, key_layout, reads_weights, self_attention
 from ..nn.conv_stack import encode_rows, read_convs
 from ..nn.positional_conv import embed_rows
+from ..nn.unpadded import is_exporting
 from ..packing import Layout
 from . import routes
 from .binding import stock_forward
@@ -59,7 +60,7 @@ def attention(self: Any, hidden_states: Tensor, *args: Any, w2v2_layout: Layout 
 
 def mask_interface(*, config: Any, **kwargs: Any) -> Layout | Tensor | None:
     """For `attn_implementation`. Another model inside the same one, such as a text decoder, gets SDPA."""
-    if config.model_type not in MODEL_TYPES:
+    if config.model_type not in MODEL_TYPES or is_exporting():
         return sdpa_mask(config=config, **kwargs)
     return key_layout(kwargs["batch_size"], kwargs["kv_length"], kwargs["attention_mask"], kwargs["device"])
 

@@ -45,7 +45,8 @@ def explain(model: nn.Module, *, output_attentions: bool | None = None) -> Repor
         report += (_whole if is_whole(base) else _by_parts)(base, bool(attentions))
     for head in model.modules():
         if isinstance(head, CTC_MODELS):
-            blocked = heads.ctc_obstacle(head) or (None if is_whole(head) else _STOCK)
+            swapped = is_whole(head) and heads.reaches_packed_base(head)
+            blocked = heads.ctc_obstacle(head) or (None if swapped else _STOCK)
             report.append(_part("lm_head", head.lm_head, blocked))
     return report
 
@@ -60,7 +61,7 @@ def _whole(model: Any, attentions: bool) -> Iterator[Part]:
     obstacles = [blocked or routes.layer(family, layer) for layer in encoder.layers]
     yield from _per_layer("attention", encoder.layers, obstacles)
     yield from _per_layer("feed_forward", encoder.layers, obstacles)
-    if "adapter" in model._modules:
+    if model._modules.get("adapter") is not None:
         yield Part("adapter", "stock", "it has no kernel, and runs with the padding hidden from it")
     if graphs.Graphs.of(model):
         gpu = backend.choose(next(model.parameters()))
@@ -75,7 +76,9 @@ def _by_parts(model: Any, attentions: bool) -> Iterator[Part]:
     yield _part("feature_encoder", features, routes.children(features) if is_bound(features) else _STOCK)
     yield Part("feature_projection", "stock", _STOCK)
     yield _part("positional_conv", positions, routes.children(positions) if is_bound(positions) else _STOCK)
-    swapped = is_bound(encoder) or (hasattr(model, "config") and model.config._attn_implementation == ATTENTION)
+    # WavLM has no attention interface, and ignores the setting.
+    chosen = getattr(model, "_supports_sdpa", False) and model.config._attn_implementation == ATTENTION
+    swapped = is_bound(encoder) or chosen
     blocked = parts.attention_obstacle(encoder, attentions) if swapped else _STOCK
     yield from _per_layer("attention", encoder.layers, [blocked] * len(encoder.layers))
     yield Part("feed_forward", "stock", _STOCK)

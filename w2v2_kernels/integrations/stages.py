@@ -62,7 +62,7 @@ class Stages:
         geometry, device = conv_geometry(model), audio.samples.device
         layout = Layout([count_frames(length, *geometry) for length in lengths or audio.lengths], device)
         self.frames = Frames(audio.samples, layout, count_frames(samples, *geometry))
-        self.draws = ops.Draws(device)
+        self.draws = ops.Draws(device, one_seed=True)
 
     def outputs(self, graphs: Any, mask_time_indices: Tensor | None = None) -> tuple[Frames, Frames]:
         """The model's last hidden states and normalised features, from one of `graphs` if that fits."""
@@ -180,7 +180,7 @@ def conv_geometry(model: Any) -> tuple[list[int], list[int]]:
 def samples_per_output(model: Any) -> int:
     """The step from one frame of the model's output to the next, after any adapter."""
     config = model.config
-    pooling = config.adapter_stride**config.num_adapter_layers if "adapter" in model._modules else 1
+    pooling = config.adapter_stride**config.num_adapter_layers if model._modules.get("adapter") else 1
     return math.prod(conv_geometry(model)[1]) * pooling
 
 

@@ -12,7 +12,6 @@ from . import exporting, routes
 from .families import TORCHAUDIO
 from .graphs import Graphs
 from .heads import blank_row
-from .options import Options
 from .stages import Frames, Stages
 
 BLANK = 0
@@ -25,7 +24,9 @@ def forward(self: Any, waveforms: Tensor, lengths: Tensor | None = None) -> tupl
     stages = _stages(self, waveforms, lengths)
     counts = _frame_counts(stages.frames, lengths)
     if encoder_obstacle(self):
-        frames = stages.frames.from_rows(self.encoder(stages.encode_audio().rows(), counts))
+        rows = stages.encode_audio().rows()
+        padded = TORCHAUDIO.encoder_mask(stages.encoder, stages.frames.mask(), rows) is not None
+        frames = stages.frames.from_rows(self.encoder(rows, counts if padded else None))
     else:
         frames, _ = stages.outputs(Graphs.of(self))
     if self.aux is None:
@@ -49,7 +50,8 @@ def extract_features(
     frames = stages.project(stages.encode_audio())[0]
     if routes.encoder(TORCHAUDIO, self, False):
         rows = frames.rows()
-        states = stages.encoder.get_intermediate_outputs(rows, TORCHAUDIO.additive(frames.mask(), rows), num_layers)
+        mask = TORCHAUDIO.encoder_mask(stages.encoder, frames.mask(), rows)
+        states = stages.encoder.get_intermediate_outputs(rows, mask, num_layers)
         return [frames.from_rows(state).rows() for state in states], _frame_counts(frames, lengths)
     states, stream = [], stages.embed(frames)
     for layer in list(layers)[:num_layers]:
@@ -69,7 +71,7 @@ def encoder_obstacle(model: Any) -> str | None:
 def _stages(model: Any, waveforms: Tensor, lengths: Tensor | None) -> Stages:
     known = None if lengths is None else host_lengths(_whole_numbers(lengths))
     audio = Audio.from_rows(waveforms, known)
-    if Options.of(model).group_norm == "padded" and TORCHAUDIO.has_group_norm(model):
+    if TORCHAUDIO.norm_sees_padding(model):
         audio = Audio.from_rows(waveforms)
     return Stages(model, audio, waveforms.shape[1], known)
 

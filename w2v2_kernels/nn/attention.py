@@ -73,8 +73,13 @@ def attend_rows(
     return (probabilities @ value).transpose(1, 2), probabilities
 
 
-def key_layout(clips: int, width: int, mask: Tensor | None, device: torch.device) -> Layout:
-    """The layout of whole rows in which only the frames that `mask`, `[clips, width]`, marks are keys."""
+def key_layout(clips: int, width: int, mask: Tensor | None, device: torch.device) -> Any:
+    """The layout of whole rows in which only the frames that `mask`, `[clips, width]`, marks are keys.
+
+    An exporter gets the mask back, since a layout would fix the example's lengths in its graph.
+    """
+    if is_exporting():
+        return mask
     if mask is not None and mask.shape != (clips, width):
         raise ValueError(f"the mask must have shape {(clips, width)}, not {tuple(mask.shape)}")
     return Layout.of_rectangle(clips, width, device, keys=None if mask is None else ops.mask_lengths(mask))
@@ -140,7 +145,7 @@ class Attention(nn.Module):
             raise ValueError(f"hidden_states must be [clips, frames, channels], not {tuple(hidden_states.shape)}")
         mask = attention_mask
         packs = key_value_states is None and not is_exporting()
-        if packs:
+        if packs and not output_attentions:
             mask = _as_layout(mask, hidden_states)
         elif isinstance(mask, Tensor) and mask.dim() == 2:
             mask = mask[:, None, None] != 0

@@ -14,6 +14,7 @@ from ..ops import backend
 from ..ops.first_conv import prepare_first_conv
 from ..packing import Audio, Layout, Lengths
 from .fusing import activation_of, is_gelu, norm_of, weight_and_bias
+from .unpadded import check_groups
 
 CPU_SLAB = 240
 """Frames that go through all layers together on a CPU, few enough to stay in cache and be allocated from the heap."""
@@ -43,7 +44,8 @@ def read_convs(layers: Any) -> list[Conv]:
         conv, norm = layer._modules["conv"], layer._modules.get("layer_norm")
         if conv.padding != (0,) or conv.dilation != (1,) or conv.groups != 1:
             raise ValueError("the feature encoder's convolutions must have no padding, dilation or groups")
-        over_time = isinstance(norm, nn.GroupNorm)
+        if over_time := isinstance(norm, nn.GroupNorm):
+            check_groups(norm.num_groups, norm.num_channels)
         norm = None if norm is None else norm_of(norm)
         convs.append(Conv(*weight_and_bias(conv), conv.stride[0], norm, over_time, activation_of(layer)))
     return convs

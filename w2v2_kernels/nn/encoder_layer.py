@@ -68,7 +68,7 @@ def is_fully_fused(layer: Any) -> bool:
     if (adapter := children.get("adapter_layer")) is not None:
         parts += tuple(adapter._modules.values())
     return is_gelu(activation_of(block, "intermediate_act_fn")) and all(
-        type(part) in (nn.Linear, nn.LayerNorm, nn.ReLU, nn.Embedding) for part in parts
+        type(part) in (nn.Linear, nn.LayerNorm, nn.ReLU, nn.Embedding, nn.MultiheadAttention) for part in parts
     )
 
 

@@ -17,12 +17,14 @@ def own_table(attention: Any) -> Tensor | None:
         return None
     weight, reach = embedding.weight, attention.max_distance
     key = type(attention), attention.num_buckets, reach, weight.device
-    if key not in _buckets:
+    if (buckets := _buckets.get(key)) is None:
         with torch.inference_mode(False):
             distances = torch.arange(-reach, reach + 1, device="cpu")
-            _buckets[key] = attention._relative_positions_bucket(distances).to(weight.device)
+            buckets = attention._relative_positions_bucket(distances).to(weight.device)
+        if type(buckets) is Tensor:  # Not a fake one.
+            _buckets[key] = buckets
     # Unlike indexing, an embedding has a deterministic gradient.
-    return F.embedding(_buckets[key], weight.to(torch.promote_types(weight.dtype, torch.float32))).T.contiguous()
+    return F.embedding(buckets, weight.to(torch.promote_types(weight.dtype, torch.float32))).T.contiguous()
 
 
 def gated(attention: Any, x: Tensor, table: Tensor) -> ops.RelativeBias:

@@ -15,6 +15,11 @@ def is_exporting() -> bool:
     return (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()) or torch.jit.is_tracing()
 
 
+def check_groups(groups: int, channels: int) -> None:
+    if groups != channels:
+        raise ValueError(f"the feature encoder's group norm must have {channels} groups, one per channel, not {groups}")
+
+
 class Unpadded(TorchFunctionMode):
     """In this context and thread, `conv1d` reads zeros past each clip, and `group_norm` takes no statistics there.
 
@@ -54,13 +59,13 @@ class Unpadded(TorchFunctionMode):
     def _group_norm(
         self, x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
     ) -> Tensor:
-        clips, channels, width = x.shape
-        wide = torch.promote_types(x.dtype, torch.float32)
-        padding = ~self.mask(width, x.device)[:, None, None]
-        count = self.lengths(width).to(x.device, wide).clamp(min=1)[:, None, None, None] * (channels // groups)
-        grouped = x.to(wide).reshape(clips, groups, -1, width).masked_fill(padding, 0)
-        centred = (grouped - grouped.sum((2, 3), keepdim=True) / count).masked_fill(padding, 0)
-        out = (centred * (centred.square().sum((2, 3), keepdim=True) / count + eps).rsqrt()).flatten(1, 2)
+        check_groups(groups, _example(x.shape[1]))
+        width, wide = x.shape[2], torch.promote_types(x.dtype, torch.float32)
+        padding = ~self.mask(width, x.device)[:, None]
+        count = self.lengths(width).to(x.device, wide).clamp(min=1)[:, None, None]
+        real = x.to(wide).masked_fill(padding, 0)
+        centred = (real - real.sum(2, keepdim=True) / count).masked_fill(padding, 0)
+        out = centred * (centred.square().sum(2, keepdim=True) / count + eps).rsqrt()
         if weight is not None and bias is not None:
             out = out * weight[:, None] + bias[:, None]
         return out if x.is_cuda and torch.is_autocast_enabled("cuda") else out.to(x.dtype)

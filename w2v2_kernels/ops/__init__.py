@@ -4,7 +4,7 @@ Each op is a package: the public function checks its arguments and picks a back 
 and the path for CPUs, `kernels.py` has the Triton code, and `gradients.py` the autograd node with the backward kernels.
 """
 
-from . import operators
+from . import operators  # noqa: F401  Importing it registers them.
 from .activation import activate
 from .attention import RelativeBias, attention
 from .ctc_loss import ctc_loss
@@ -39,7 +39,6 @@ __all__ = [
     "layer_norm",
     "linear",
     "mask_lengths",
-    "operators",
     "positional_conv",
     "qkv_linear",
     "relative_gate",

@@ -47,20 +47,28 @@ class Dropout(NamedTuple):
 
 
 class Draws:
-    """Hands out the dropouts of one forward pass. They share a seed, which PyTorch draws when it is first needed."""
+    """Hands out dropouts, with seeds from PyTorch's generator, which a checkpoint restores for its second run.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._sites = device, 0
+    With `one_seed` they all share the first, which saves a launch for each. Those must be drawn outside checkpoints.
+    """
+
+    def __init__(self, device: torch.device, *, one_seed: bool = False) -> None:
+        self._device, self._one_seed, self._sites = device, one_seed, 0
 
     def __call__(self, rate: float) -> Dropout | None:
         if not 0 <= rate <= 1:
             raise ValueError(f"a dropout rate must be from 0 to 1, not {rate}")
         if rate == 0:
             return None
+        if not self._one_seed:
+            return Dropout(rate, self._draw(), 1)
         if not self._sites:
-            self._seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=self._device)
+            self._seed = self._draw()
         self._sites += 1
         return Dropout(rate, self._seed, self._sites)
+
+    def _draw(self) -> Tensor:
+        return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=self._device)
 
 
 def dropout_fields(dropout: Dropout | None) -> tuple[float, Tensor | None, int]:

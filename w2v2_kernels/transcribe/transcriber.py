@@ -13,7 +13,7 @@ from torch import Tensor
 from ..ctc import CTCDecoder, LanguageModel, Transcript
 from ..ctc.beam import joined
 from ..ctc.pretrained import Name
-from ..integrations.families import CTC_MODELS
+from ..integrations.families import CTC_MODELS, base_of
 from ..integrations.graphs import Graphs
 from ..integrations.packed_ctc import input_device, packed_logits
 from ..integrations.stages import conv_geometry, samples_per_output
@@ -70,8 +70,8 @@ class Transcriber:
         self.batch_frames = batch_frames or (GPU_BATCH_FRAMES if on_gpu else CPU_BATCH_FRAMES)
         self.sampling_rate: int = processor.feature_extractor.sampling_rate
         self._normalize = processor.feature_extractor.do_normalize
-        self._hop = math.prod(conv_geometry(model.base_model)[1])
-        output_hop = samples_per_output(model.base_model)
+        self._hop = math.prod(conv_geometry(base_of(model))[1])
+        output_hop = samples_per_output(base_of(model))
         self._cutter = Cutter.of(window, self.sampling_rate, output_hop)
         self.decoder = CTCDecoder.from_tokenizer(processor.tokenizer, lm, frame_seconds=output_hop / self.sampling_rate)
         self.beam_width, self.hotwords = beam_width, joined(hotwords)

@@ -26,7 +26,7 @@ from torch import Tensor
 from ...packing import QUERY_TILE, Layout
 from ..backend import Gpu
 from ..dropout import Dropout, dropout_arguments
-from ..launch import Kernel
+from ..launch import Kernel, keywords
 from ..primitives import keeps
 from . import kernels, toeplitz
 from .bias import RelativeBias
@@ -84,7 +84,7 @@ def gradients(
         query=query, key=key, value=value, d_out=d_out, statistics=statistics, d_operands=d_operands,
         deltas=statistics.new_empty(heads, frames), tiles=layout.tiles, frames=frames, scale=scale,
         base_2_scale=scale * kernels.LOG2_E, **dropout_arguments(dropout, query), **toeplitz.arguments(bias),
-        HEADS=heads, HEAD=head, STRIDE=query.stride(0), **settings._asdict(),
+        HEADS=heads, HEAD=head, STRIDE=query.stride(0), **keywords(settings),
     )  # fmt: skip
     d_gate = allocate(frames, heads, dtype=torch.float32) if needs_gate else None
     shares = None

@@ -20,7 +20,7 @@ from torch import Tensor
 from ...packing import QUERY_TILE, Layout
 from ..backend import Gpu
 from ..dropout import Dropout, dropout_arguments
-from ..launch import Kernel, power_of_two
+from ..launch import Kernel, keywords, power_of_two
 from ..primitives import keeps
 from . import toeplitz
 from .bias import RelativeBias
@@ -85,7 +85,7 @@ def attention(
     _attention(
         gpu, grid(layout, heads, settings.BLOCK_M), query=query, key=key, value=value, out=out, tiles=layout.tiles,
         scale=scale * LOG2_E, statistics=statistics, frames=frames, **dropout_arguments(dropout, query),
-        **toeplitz.arguments(bias), HEADS=heads, HEAD=head, STRIDE=query.stride(0), **settings._asdict(),
+        **toeplitz.arguments(bias), HEADS=heads, HEAD=head, STRIDE=query.stride(0), **keywords(settings),
     )  # fmt: skip
     return out
 
