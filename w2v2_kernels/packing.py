@@ -86,17 +86,14 @@ class Layout:
         if capacity is not None:
             tiles += [0] * (4 * _most_tiles(self.frames, self.clips) - len(tiles))
         # With the tiles first both parts start on 16 bytes, whatever the clips, and Triton compiles one variant.
-        table = upload(tiles + starts + [used.frames] * (self.clips - used.clips), np.int32, device)
-        self._hold(table, len(tiles))
-
-    def _hold(self, table: Tensor, tiles: int) -> None:
-        self.table, self.tiles, self.offsets = table, table[:tiles].view(tiles // 4, 4), table[tiles:]
+        self.table = upload(tiles + starts + [used.frames] * (self.clips - used.clips), np.int32, device)
+        self.tiles, self.offsets = self.table[: len(tiles)].view(-1, 4), self.table[len(tiles) :]
 
     def _trace(self, lengths: Tensor, keys: Lengths | None, device: Any, size: tuple[Any, int], longest: Any) -> None:
         (self.frames, self.clips), self.longest = size, longest
         torch._check(self.frames >= 0)
         keys = None if keys is None else torch.as_tensor(keys)
-        self._hold(_table(lengths, keys, *size, torch.device(device)), 4 * _most_tiles(*size))
+        self.tiles, self.offsets = _tables(lengths, keys, *size, torch.device(device))
 
     @classmethod
     def of_rows(cls, rows: Tensor, lengths: Lengths | None = None) -> Self:
@@ -226,13 +223,17 @@ def _most_tiles(frames: int, clips: int) -> int:
 
 
 @torch.library.custom_op(f"{NAMESPACE}::layout", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _table(lengths: Tensor, keys: Tensor | None, frames: int, clips: int, device: torch.device) -> Tensor:
-    return Layout(lengths, device, capacity=Capacity(frames, clips), keys=keys).table
+def _tables(
+    lengths: Tensor, keys: Tensor | None, frames: int, clips: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    layout = Layout(lengths, device, capacity=Capacity(frames, clips), keys=keys)
+    return layout.tiles, layout.offsets.clone()
 
 
-@_table.register_fake
-def _(lengths: Tensor, keys: Tensor | None, frames: int, clips: int, device: torch.device) -> Tensor:
-    return torch.empty(4 * _most_tiles(frames, clips) + clips + 1, dtype=torch.int32, device=device)
+@_tables.register_fake
+def _(lengths: Tensor, keys: Tensor | None, frames: int, clips: int, device: torch.device) -> tuple[Tensor, ...]:
+    shapes = (_most_tiles(frames, clips), 4), (clips + 1,)
+    return tuple(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes)
 
 
 class Audio:
