@@ -69,6 +69,7 @@ def train(checkpointing, ours):
     trained, batch = sided("large", torch.float32, ours).train(), batch_of("grouped", torch.float32)
     trained.freeze_feature_encoder()
     trained.zero_grad()
+    np.random.seed(0)  # For SpecAugment.
     trained.gradient_checkpointing_disable()
     if checkpointing:
         # The meta device has no generator for PyTorch's checkpointing to save.
