@@ -89,8 +89,9 @@ def film(name, *, sound):
 
 
 def tree(folder="."):
-    """The bytes of every file, hidden ones too."""
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    """The bytes of every file, hidden ones too, but for the ledger."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != outputs.LEDGER)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def rows(transcriber, files):
@@ -212,7 +213,9 @@ def test_results_among_the_inputs_leave_users_files_alone(run, folder):
         ("transcribe a.wav --beam 0", "beam_width must be"),
         ("transcribe a.wav --lm absent.arpa", "absent.arpa: No such file"),
         ("transcribe a.wav --output-dir=", "the path is empty"),
-        ("transcribe a.wav -o a.txt", "a.txt: the file exists. Add --resume"),
+        ("transcribe a.wav -o a.txt", "a.txt: the file exists. Add --overwrite"),
+        ("transcribe a.wav -o a.txt --resume", "a.txt: the file does not say which recording"),
+        ("transcribe b.wav -d old --resume", "old/b.wav.txt: the file is not known to be the result of b.wav"),
         ("transcribe a.wav b.wav -d old", "old/b.wav.txt: the file exists. Add --resume"),
         ("transcribe a.wav b.wav -o a.txt --resume", "a.txt, line 1: not a whole result"),
         ("transcribe a.wav b.wav -o torn.txt --resume", "torn.txt, line 2: not a whole result"),
@@ -278,13 +281,15 @@ def test_an_interrupt_loses_nothing_and_resuming_does_the_rest(run, monkeypatch,
     command, handler, writes = f"transcribe in {place.format('out')}", signal.getsignal(number), []
 
     def interrupted(file, data, write=outputs._write_whole):
-        writes.append(data)
-        if len(writes) == 2:
-            signal.raise_signal(number)
+        if not file.name.endswith(outputs.LEDGER):
+            writes.append(data)
+            if len(writes) == 1:
+                signal.raise_signal(number)
         write(file, data)
 
     with monkeypatch.context() as patch:
         patch.setattr(outputs, "_write_whole", interrupted)
+        patch.setattr(transcriber, "batch_frames", 60)  # Two files, and the second is finished when the signal comes.
         assert run(command)[0] == 128 + number
     assert signal.getsignal(number) == handler
     kept = b"".join(tree("out").values()).decode(errors="surrogateescape").splitlines(keepends=True)
@@ -299,6 +304,24 @@ def test_an_interrupt_loses_nothing_and_resuming_does_the_rest(run, monkeypatch,
     assert [len(data.splitlines()) for data in tree("out").values()] == [4] or tree("out") == tree("whole")
     loads.clear()
     assert run(f"{command} --resume")[0] == 0 and not loads
+
+
+def test_resuming_does_not_take_another_recordings_result(run):
+    record("x/a.wav", "y/a.wav")
+    assert run("transcribe x -d out")[0] == 0
+    status, _, err = run("transcribe y -d out --resume")
+    assert status == 1 and "x/a.wav, not of y/a.wav" in err
+    assert run("transcribe y -d out --overwrite")[0] == run("transcribe y -d out --resume")[0] == 0
+
+
+@pytest.mark.parametrize("place", ["-d out", "-o all.txt", "-o all.jsonl"])
+def test_resuming_still_counts_a_damaged_recording_as_failed(run, place):
+    record("in/a.wav", "in/cut.wav")
+    os.truncate("in/cut.wav", 9001)
+    assert run(f"transcribe in {place}")[0] == 1
+    before = tree()
+    status, _, err = run(f"transcribe in {place} --resume")
+    assert status == 1 and "in/cut.wav: the file breaks off" in err and tree() == before
 
 
 def test_results_are_written_as_they_finish(run, monkeypatch, transcriber):

@@ -6,6 +6,7 @@ import os
 import random
 import re
 from itertools import pairwise
+from pathlib import Path
 
 import av
 import pytest
@@ -43,7 +44,7 @@ def test_a_json_line():
     assert json.loads(line) == {
         "file": "é.wav",
         "text": 'Ça "2"',
-        "confidence": 0.0617,
+        "confidence": 0.1235,
         "words": [
             {"text": "Ça", "start": 0.3, "end": 0.5, "confidence": 0.1235, "guessed": False},
             {"text": '"2"', "start": 0.5, "end": 1.0, "confidence": 0.0, "guessed": True},
@@ -136,3 +137,24 @@ def test_words_with_no_time_or_too_much_still_give_valid_cues():
     found = cues(transcript_of([Word("1234567890", 2.0, 2.0, 0.0, True)] * 40 + [Word("oh", 3.0, 60.0, 1.0)]))
     assert all(0 < cue.end - cue.start <= 7000 for cue in found)
     assert all(before.end <= after.start for before, after in pairwise(found))
+
+
+def test_a_json_line_takes_a_path_and_keeps_the_error():
+    transcript = transcript_of([])
+    transcript.error = "too long"
+    record = json.loads(formats.json_line(transcript, Path("a.wav")))
+    assert (record["file"], record["error"]) == ("a.wav", "too long")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("— Yes. —", "No.", ["— Yes.", "— No."]),
+        ("« Oui » «", "Non » *", ["« Oui »", "« Non »"]),
+        ("* Well —", "no (", ["Well —", "no ("]),
+    ],
+)
+def test_opening_marks_go_with_what_follows_and_wildcards_are_not_shown(first, second, expected):
+    timed = [(text, start) for start, said in ((0, first), (5, second)) for text in said.split()]
+    words = [Word(text, start, start + 1, 0.9, not text[0].isalpha()) for text, start in timed]
+    assert [cue.lines[0] for cue in cues(transcript_of(words))] == expected

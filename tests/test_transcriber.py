@@ -124,6 +124,12 @@ def test_many_clips_in_every_form(transcriber):
     assert texts(transcriber(refilling())) == texts(transcriber.each(refilling())) == expected
 
 
+def test_a_generator_may_refill_a_memory_map(transcriber, tmp_path):
+    clips, buffer = noise(3000, 3000), np.memmap(tmp_path / "buffer", np.float32, "w+", shape=3000)
+    refilled = (np.copyto(buffer, clip.numpy()) or buffer for clip in clips)
+    assert texts(transcriber(refilled)) == texts(transcriber(clips))
+
+
 def test_clips_with_no_frames_have_no_text(transcriber):
     clips = noise(0, 1, 399, 5000)
     assert texts(transcriber(clips)) == ["", "", "", transcriber(clips[3]).text]
@@ -144,8 +150,9 @@ def test_clips_with_no_frames_have_no_text(transcriber):
         ({"audio": [{"array": np.zeros(800)}]}, "this is a batch of rows"),
         ({"array": np.zeros(800), "sampling_rate": 44.1}, "sampling_rate must be from 1000 to 768000"),
         (Decoder(None, None), "this Decoder gives no audio"),
+        (torch.zeros(800).to_sparse(), "can't convert .*[Ss]parse"),
     ],
-    ids=["batch", "dtype", "integers", "type", "scalar", "nan", "keys", "rows", "rate", "decoder"],
+    ids=["batch", "dtype", "integers", "type", "scalar", "nan", "keys", "rows", "rate", "decoder", "sparse"],
 )
 def test_a_bad_clip_is_named_and_spares_the_others(transcriber, bad, cause):
     first, last = noise(3000, 4000)
@@ -269,6 +276,18 @@ def test_bad_options_are_refused_before_any_audio(native, tmp_path, options, cau
     save(tmp_path, talkative_model())
     with pytest.raises(ValueError, match=cause):
         load(tmp_path, native, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"window": 4000}, "window must be"), ({"target_lang": "xyz"}, "has no language 'xyz'")]
+)
+def test_some_are_refused_before_the_weights_load(tmp_path, options, cause):
+    save(
+        tmp_path, talkative_model("layer", adapter_attn_dim=8), vocabulary={"eng": numbered(LABELS)}, target_lang="eng"
+    )
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=cause):
+        wk.Transcriber.from_pretrained(tmp_path, "cpu", **options)
 
 
 def test_an_mms_language(native, tmp_path):

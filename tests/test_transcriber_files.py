@@ -2,11 +2,14 @@
 
 import csv
 import difflib
+import gzip
 import io
 import select
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import wave
 from types import SimpleNamespace
 
@@ -175,6 +178,81 @@ def test_a_hole_that_ffmpeg_skips_is_reported_and_keeps_the_times(kind):
     seconds, fault = read(data)
     assert seconds == pytest.approx(6, abs=0.1)
     assert fault.startswith("the file is damaged at ")
+
+
+def film(kind, codec, delay=lambda seconds: 0, seconds=6, picture=12):
+    """A tone whose packets are moved by `delay`, and a picture a second, with B-frames."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=kind) as container:
+        video = container.add_stream("libx264", rate=1, width=64, height=64)
+        audio = container.add_stream(codec, rate=16_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.tile(tone(16_000), (1, seconds)), "dbl", "mono")
+        frame.rate, frame.pts = 16_000, 0
+        packets = audio.encode(frame) + audio.encode(None)
+        for packet in packets:
+            packet.pts = packet.dts = packet.pts + round(delay(packet.pts * packet.time_base) / packet.time_base)
+        for shade in range(picture):
+            packets += video.encode(av.VideoFrame.from_ndarray(np.full((64, 64, 3), shade, np.uint8)))
+        container.mux(sorted(packets + video.encode(None), key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["mp4", "matroska", "mpegts"])
+def test_sound_keeps_its_place_beside_the_picture(kind):
+    data = film(kind, "aac", lambda seconds: 2 if seconds < 3 else 5)
+    samples = np.concatenate(list(files.decode(io.BytesIO(data), 16_000)))
+    edges = np.flatnonzero(np.diff(np.abs(samples[: len(samples) // 800 * 800]).reshape(-1, 800).max(1) > 0.2)) / 20
+    assert [*edges[:3], len(samples) / 16_000] == pytest.approx([2, 5, 8, 11], abs=0.15)
+
+
+def test_a_wild_timestamp_makes_no_silence():
+    data = film("matroska", "aac", lambda seconds: 0 if seconds < 3 else 10**6)
+    assert read(data) == (pytest.approx(6, abs=0.2), None)
+
+
+def test_sound_files_are_not_called_damaged():
+    cover, title = np.random.default_rng(0).bytes(50_000), b"TAG" + b"title".ljust(125, b"\0")
+    wav = bytearray(encoded("wav", "pcm_s16le"))
+    size = wav.index(b"data") + 4
+    wav[4:8], wav[size : size + 4] = (len(wav) + 36).to_bytes(4, "little"), len(wav).to_bytes(4, "little")
+    tagged = [encoded("mp3", "libmp3lame") + b"APETAGEX" + cover, encoded("ac3", "ac3", rate=48_000) + title]
+    for data in (wav, *tagged, film("mp4", "aac"), film("matroska", "aac")):
+        assert read(data)[1] is None
+
+
+def test_an_mp4_that_needs_seeking_says_so_from_a_pipe():
+    pipe = SimpleNamespace(read=io.BytesIO(encoded("mp4", "aac", 30)).read, seekable=lambda: False)
+    with pytest.raises(ValueError, match="cannot be read from a pipe"):
+        list(files.decode(pipe, 16_000))
+
+
+def test_files_are_never_decoded_in_the_main_thread(tiny, monkeypatch):
+    """PyAV would swallow an interrupt there."""
+    seen, decode = [], files.decode
+    monkeypatch.setattr(files, "decode", lambda *given: seen.append(threading.current_thread()) or decode(*given))
+    wk.Transcriber.from_pretrained(tiny, "cpu")(SAMPLE), sources.read_file(SAMPLE, 16_000)
+    assert len(seen) == 2 and threading.main_thread() not in seen
+
+
+@pytest.mark.parametrize("small", [2**25, 100])
+def test_file_objects_are_read_when_they_are_given(tiny, tmp_path, monkeypatch, small):
+    monkeypatch.setattr(sources, "_SMALL_FILE", small)
+    transcriber, data = wk.Transcriber.from_pretrained(tiny, "cpu"), [encoded("wav", "pcm_s16le", 1) for _ in range(3)]
+
+    def objects():
+        with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+            for one in data:
+                file.seek(0), file.write(one), file.seek(0)
+                assert sources.is_one(file)
+                yield file
+            yield file
+        yield gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(data[0])[:-100]))
+        yield from (bytearray(data[0]), memoryview(data[1]))
+
+    *found, at_end, cut, first, second = transcriber.each(objects())
+    assert [one.text for one in (*found, first, second)] == [one.text for one in transcriber(data + data[:2])]
+    assert "seek(0)" in str(at_end) and str(cut).startswith("clip 4: Compressed file ended")
+    assert transcriber(bytearray(data[0])).text == first.text
 
 
 def test_sound_may_end_before_the_picture():

@@ -1,17 +1,18 @@
 """Reading ahead, threads and streams: order, bounded memory, and what an interruption leaves."""
 
-import contextvars
 import itertools
-import queue
+import os
+import sqlite3
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
 import w2v2_kernels as wk
-from w2v2_kernels.transcribe import pipeline, reading, sources, windows
+from w2v2_kernels.transcribe import pipeline, reading, sources, threads, windows
 
 from .support.checkpoints import save, talkative_model
 from .support.models import noise
@@ -63,14 +64,25 @@ def test_an_endless_source_is_read_only_a_little_ahead(transcriber):
     assert next(taken) <= 3 + 3 + 1 + 4  # Two batches, the clip that did not fit, and a batch's worth of audio.
 
 
-def test_a_source_may_wait_for_the_last_result(transcriber):
-    audio, requests = clips(5), queue.Queue()
-    results = transcriber.each(iter(lambda: requests.get(timeout=30), None))
-    for clip in audio:
-        requests.put({"array": clip})
-        assert next(results).text == transcriber(clip).text
-    requests.put(None)
-    assert list(results) == []
+def test_arrays_are_not_asked_for_early(transcriber):
+    taken = itertools.count()
+    with closing(transcriber.each(np.zeros(3200, np.float32) for _ in taken)) as results:
+        next(results)
+    assert next(taken) == 3 * (1 + pipeline.batches_ahead(None)) + 1
+
+
+def test_a_slow_source_is_asked_again_only_after_its_results(transcriber, monkeypatch):
+    monkeypatch.setattr(reading, "PATIENCE_SECONDS", 0.005)
+    audio, found = clips(4), []
+
+    def source():
+        for count, clip in enumerate(audio):
+            assert len(found) == count
+            time.sleep(0.01)
+            yield clip
+
+    found.extend(transcriber.each(source()))
+    assert texts(found) == texts(transcriber(audio))
 
 
 def test_a_trickle_does_not_have_to_fill_a_batch(transcriber):
@@ -84,21 +96,16 @@ def test_a_trickle_does_not_have_to_fill_a_batch(transcriber):
     assert seconds[0] < 100 * 0.2
 
 
-def test_closing_does_not_wait_for_a_blocked_source(transcriber, monkeypatch):
+def test_closing_does_not_wait_for_a_blocked_read(transcriber, monkeypatch, tmp_path):
     monkeypatch.setattr(reading, "LONG_PATIENCE_SECONDS", 0.05)
-    released = threading.Event()
-
-    def source():
-        yield from clips(1)
-        released.wait(30)
-        yield from clips(1)
-        pytest.fail("the source was read after closing")
-
-    results = transcriber.each(source())
+    monkeypatch.setattr(threads, "CLOSING_SECONDS", 0.05)
+    os.mkfifo(tmp_path / "pipe")
+    results = transcriber.each([*noise(3200), tmp_path / "pipe"])
     next(results)
-    results.close()
-    (blocked,) = our_threads()
-    released.set()
+    with open(tmp_path / "pipe", "wb"):
+        results.close()
+        (blocked,) = our_threads()
+        assert blocked.daemon
     blocked.join(30)
 
 
@@ -117,18 +124,17 @@ def test_a_slow_file_does_not_hold_back_those_before_it(transcriber, monkeypatch
     assert texts(results) == [first.text]
 
 
-@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
-def test_what_the_source_raises_comes_after_all_that_it_gave(transcriber, error):
+def test_what_the_source_raises_comes_after_all_that_it_gave(transcriber):
     audio, found = clips(7), []
 
     def source():
         yield from audio
-        raise error("the source's own")
+        raise OSError("the source's own")
 
-    with pytest.raises(error, match="the source's own"):
+    with pytest.raises(OSError, match="the source's own"):
         found.extend(transcriber.each(source()))
     assert texts(found) == texts(transcriber(audio))
-    with pytest.raises(error, match="the source's own"):
+    with pytest.raises(OSError, match="the source's own"):
         transcriber(source())
 
 
@@ -152,29 +158,21 @@ def test_an_interrupt_loses_no_finished_result(transcriber, monkeypatch, stage):
 
 
 def test_the_callers_state_is_its_own(transcriber):
-    setting, threads = contextvars.ContextVar("setting"), []
-    setting.set(3200)
-
-    def source():
-        threads.append(threading.current_thread())
-        yield np.zeros(setting.get())
-
-    for _ in transcriber.each(source()):
-        assert not torch.is_inference_mode_enabled()
-    transcriber(source())
-    assert threads[1] is threading.current_thread() is not threads[0]
+    with closing(sqlite3.connect(":memory:")) as database:  # It refuses other threads.
+        results = transcriber.each(np.zeros(size) for (size,) in database.execute("values (3200), (800)"))
+        assert [torch.is_inference_mode_enabled() for _ in results] == [False, False]
 
 
-def test_one_clip_or_a_list_of_arrays_starts_no_thread(transcriber, monkeypatch):
+def test_arrays_that_need_no_work_start_no_thread(transcriber, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail("a thread was started"))
-    transcriber(clips(1)[0])
+    transcriber(noise(3200)[0])
     assert len(list(transcriber.each(noise(3200, 3200)))) == 2
 
 
 def test_long_recordings_take_turns_in_a_fixed_order():
     cutter, seconds = windows.Cutter.of(1, 16_000, 320), [3, 0.5, 2, 3, 0.5]
     recordings = (sources.recording(np.zeros(int(16_000 * one)), at, 16_000) for at, one in enumerate(seconds))
-    found = reading.read(recordings, cutter, reading.Limits(threads=2, samples=10**6), may_block=False)
+    found = reading.read(recordings, cutter, reading.Limits(threads=2, samples=10**6), prompt=False)
     assert "".join(str(window.recording.index) for window in found if window) == "0010202233433"
 
 

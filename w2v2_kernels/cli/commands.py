@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import closing
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from . import inputs, interrupts, outputs
@@ -31,27 +32,33 @@ def transcribe(arguments: Namespace) -> bool:
         raise ValueError("subtitles for several recordings need a file each: give --output-dir")
     if form == "text" and not arguments.output_dir and (len(paths) > 1 or os.path.isdir(paths[0])):
         form = "rows"
-    try:
-        output = _output(arguments, form, paths, files, also_read=arguments.lm)
-    except FileExistsError as error:
-        error.strerror = f"{error.strerror}. Add --resume to do only what is missing, or --overwrite"
-        raise
+    output = _output(arguments, form, paths, files, also_read=arguments.lm)
     if arguments.existing == "resume":
         complain(f"resuming: {len(output.pending)} of {len(files)} files are left to do")
+    for fault in output.faults:
+        complain(f"{fault} (in an earlier run; delete its result to try again)")
+    succeeded, pending = not problems and not output.faults, iter(output.pending)
     if not output.pending:
-        return not problems
+        return succeeded
+
+    def deliver(results: "Iterable[Transcript | AudioError]") -> None:
+        nonlocal succeeded
+        for result in results:
+            with interrupts.deferred():
+                succeeded &= _deliver(output, form, next(pending), result, arguments.characters)
+                progress.file_done()
 
     transcriber = _transcriber(arguments, **_decoding(arguments))
-    succeeded = not problems
     with (
         closing(output),
         closing(_progress(output.pending)) as progress,
         closing(transcriber.each(output.pending, progress=progress.audio_done)) as results,
     ):
-        for file, result in zip(output.pending, results, strict=True):
-            with interrupts.deferred():
-                succeeded &= _deliver(output, form, file, result, arguments.characters)
-            progress.file_done()
+        try:
+            deliver(results)
+        except interrupts.Deferred as interrupt:
+            # It gives the other results that are finished, and then raises the interrupt again.
+            deliver(chain([results.throw(interrupt)], results))
     return succeeded
 
 
@@ -61,11 +68,7 @@ def align(arguments: Namespace) -> bool:
         raise ValueError(f"{file}: AUDIO is one recording, not a folder")
     os.stat(file)
     text = inputs.read_text(arguments.text)
-    try:
-        output = _output(arguments, form, [file], [file], also_read=arguments.text)
-    except FileExistsError as error:
-        error.strerror = f"{error.strerror}. Add --overwrite to replace it"
-        raise
+    output = _output(arguments, form, [file], [file], also_read=arguments.text)
 
     transcriber = _transcriber(arguments, lm=False)
     with closing(_progress([file])) as progress:
@@ -98,11 +101,17 @@ def _output(
     arguments: Namespace, form: str, paths: list[str], files: list[str], *, also_read: str | bool
 ) -> outputs.Output:
     read: Iterable[str] = [*files, also_read] if isinstance(also_read, str) else files
-    if arguments.output_dir:
-        return outputs.Folder(arguments.output_dir, files, arguments.existing, paths, EXTENSIONS[form], read)
-    if arguments.output not in (None, "-"):
-        file_of = {"jsonl": outputs.file_of_json, "rows": outputs.file_of_row}.get(form)
-        return outputs.OneFile(arguments.output, files, arguments.existing, file_of, read)
+    read_line = {"jsonl": outputs.read_json, "rows": outputs.read_row}.get(form)
+    try:
+        if arguments.output_dir:
+            return outputs.Folder(arguments.output_dir, files, arguments.existing, paths, EXTENSIONS[form], read)
+        if arguments.output not in (None, "-"):
+            return outputs.OneFile(arguments.output, files, arguments.existing, read_line, read)
+    except FileExistsError as error:
+        resumable = arguments.run is transcribe and (arguments.output_dir or read_line)
+        advice = "--resume to do only what is missing, or --overwrite" if resumable else "--overwrite to replace it"
+        error.strerror = f"{error.strerror}. Add {advice}"
+        raise
     if arguments.existing == "resume":
         raise ValueError("--resume needs --output or --output-dir")
     return outputs.Output(files)
@@ -146,8 +155,10 @@ def _deliver(output: outputs.Output, form: str, file: str, result: "Transcript |
         if not result.partial or not result.partial.text:
             return False
         result = result.partial
+    # A file marks the row of a damaged recording, for --resume. Programs that read our output expect two columns.
+    shown = fault if form != "rows" or isinstance(output, outputs.OneFile) else None
     try:
-        output.write(file, _render(form, file, result, characters, fault))
+        output.write(file, _render(form, file, result, characters, shown), fault)
     except OSError as error:
         # In a folder, a name that cannot be written costs only that result. One file that fails would fail for all.
         if not isinstance(output, outputs.Folder):
@@ -165,7 +176,7 @@ def _render(form: str, file: str, transcript: "Transcript", characters: bool, fa
         case "text":
             return f"{transcript.text}\n"
         case "rows":
-            return outputs.table_row(file, transcript.text)
+            return outputs.table_row(file, transcript.text, fault)
         case "jsonl":
             return formats.json_line(transcript, file, characters=characters, error=fault)
     return {"words": formats.word_table, "srt": formats.srt, "vtt": formats.vtt}[form](transcript)

@@ -13,6 +13,10 @@ class Interrupt(KeyboardInterrupt):
         self.number = number
 
 
+class Deferred(Interrupt):
+    """One that waited for a write to end."""
+
+
 @contextmanager
 def raised() -> Iterator[None]:
     """Inside, SIGINT and SIGTERM raise `Interrupt`."""
@@ -29,16 +33,16 @@ def deferred() -> Iterator[None]:
     waiting: list[int] = []
 
     def hold(number: int, _: FrameType | None) -> None:
-        if waiting:
-            _raise(number)
         waiting.append(number)
+        if len(waiting) > 1:
+            _raise(number)
 
     try:
         with _handled_by(hold):
             yield
     finally:
-        if waiting:
-            _raise(waiting[0])
+        if len(waiting) == 1:
+            raise Deferred(waiting[0])
 
 
 def _raise(number: int, _: FrameType | None = None) -> NoReturn:

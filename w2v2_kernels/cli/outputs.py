@@ -19,30 +19,41 @@ from . import terminal
 from .inputs import is_media
 
 Existing = Literal["refuse", "resume", "overwrite"]
+_LineReader = Callable[[str], tuple[str, str | None]]
 
+LEDGER = ".w2v2-kernels.jsonl"
+"""In a folder of results: which recording each is of, and whether that was damaged. Neither shows in a subtitle."""
 _ONE_LINE = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
-def table_row(file: str, text: str) -> str:
-    return f"{file.translate(_ONE_LINE)}\t{text}\n"
+def table_row(file: str, text: str, fault: str | None) -> str:
+    return f"{file.translate(_ONE_LINE)}\t{text}" + (f"\t{fault.translate(_ONE_LINE)}\n" if fault else "\n")
 
 
-def file_of_row(line: str) -> str:
-    return line[: line.index("\t")]
+def read_row(line: str) -> tuple[str, str | None]:
+    file, _, *fault = line.split("\t", 2)
+    return file, fault[0] if fault else None
 
 
-def file_of_json(line: str) -> str:
-    return json.loads(line)["file"]
+def read_json(line: str) -> tuple[str, str | None]:
+    record = json.loads(line)
+    return record["file"], record.get("error")
 
 
 class Output:
-    """Standard output, and what the other places have in common."""
+    """Standard output, and what the other places have in common.
+
+    Attributes:
+        faults: What was wrong with the recordings whose results are kept from an earlier run.
+    """
+
+    faults: Sequence[str] = ()
 
     def __init__(self, files: list[str]) -> None:
         self.pending = files
         terminal.set_output_encoding()
 
-    def write(self, file: str, text: str) -> None:
+    def write(self, file: str, text: str, fault: str | None) -> None:
         terminal.show(text)
 
     def close(self) -> None:
@@ -53,7 +64,7 @@ class OneFile(Output):
     """All results in one file, each added whole.
 
     Args:
-        file_of: Reads the name of the input from a line. None where the file holds one input's result.
+        read_line: Finds the input's name and its fault in a line. None where the file holds one input's result.
         inputs: Every file that the command reads.
     """
 
@@ -62,7 +73,7 @@ class OneFile(Output):
         path: str,
         files: list[str],
         existing: Existing,
-        file_of: Callable[[str], str] | None,
+        read_line: _LineReader | None,
         inputs: Iterable[str],
     ) -> None:
         self.path, self.pending = path, files
@@ -82,10 +93,13 @@ class OneFile(Output):
         if self._replacing or not os.path.exists(path):
             _check_writable(os.path.dirname(os.path.realpath(path)))
         if occupied and existing == "resume":
-            done = self._listed(file_of) if file_of else set(map(_line_key, files))
+            if not read_line:
+                raise ValueError(f"{path}: the file does not say which recording it is of. Use --overwrite")
+            done = self._listed(read_line)
             self.pending = [file for file in files if _line_key(file) not in done]
+            self.faults = [fault for file in files if (fault := done.get(_line_key(file)))]
 
-    def write(self, file: str, text: str) -> None:
+    def write(self, file: str, text: str, fault: str | None) -> None:
         with _named_in_errors(self.path):
             if self._replacing:
                 _replace(os.path.realpath(self.path), text)
@@ -99,12 +113,13 @@ class OneFile(Output):
         if self._file:
             self._file.close()
 
-    def _listed(self, file_of: Callable[[str], str]) -> set[bytes]:
-        listed = set()
+    def _listed(self, read_line: _LineReader) -> dict[bytes, str | None]:
+        listed = {}
         with open(self.path, encoding="utf-8", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    listed.add(_line_key(file_of(line[: line.index("\n")])))
+                    file, fault = read_line(line[: line.index("\n")])
+                    listed[_line_key(file)] = fault
                 except (ValueError, KeyError, TypeError, AttributeError):
                     raise ValueError(f"{self.path}, line {number}: not a whole result in this format") from None
         return listed
@@ -122,7 +137,7 @@ class Folder(Output):
         extension: str,
         inputs: Iterable[str],
     ) -> None:
-        self._overwrite = existing == "overwrite"
+        self._folder, self._overwrite = folder, existing == "overwrite"
         self._targets = {file: os.path.join(folder, name) for file, name in _names(files, paths, extension).items()}
         self.pending = list(self._targets)
         present = [target for target in self._targets.values() if os.path.lexists(target)]
@@ -132,16 +147,38 @@ class Folder(Output):
             raise FileExistsError(errno.EEXIST, f"the file exists{others}", present[0])
         if existing == "resume":
             self.pending = [file for file, target in self._targets.items() if not os.path.isfile(target)]
+            self.faults = list(self._kept_faults())
         for place in {_nearest_existing(os.path.dirname(self._targets[file])) for file in self.pending}:
             _check_writable(place)
 
-    def write(self, file: str, text: str) -> None:
+    def write(self, file: str, text: str, fault: str | None) -> None:
         target = self._targets[file]
         if not self._overwrite and os.path.lexists(target):
             raise FileExistsError(errno.EEXIST, "something else has made this file, which is kept", target)
         with _named_in_errors(target):
             os.makedirs(os.path.dirname(target), exist_ok=True)
+            entry = {"result": os.path.relpath(target, self._folder), "file": os.path.realpath(file), "error": fault}
+            # The entry comes first, so that no result is ever without one.
+            with open(os.path.join(self._folder, LEDGER), "ab", buffering=0) as ledger:
+                _write_whole(ledger, json.dumps(entry) + "\n")
             _replace(target, text)
+
+    def _kept_faults(self) -> Iterator[str]:
+        """Refuses a file that is not known to be the result of its recording."""
+        entries = {}
+        with suppress(FileNotFoundError), open(os.path.join(self._folder, LEDGER), "rb") as lines:
+            for line in lines:
+                with suppress(ValueError, KeyError, TypeError):
+                    entry = json.loads(line)
+                    entries[entry["result"]] = entry["file"], entry["error"]
+        for file, target in self._targets.items():
+            if os.path.isfile(target):
+                source, fault = entries.get(os.path.relpath(target, self._folder), (None, None))
+                if source != os.path.realpath(file):
+                    known = f"is the result of {source}, not" if source else "is not known to be the result"
+                    raise ValueError(f"{target}: the file {known} of {file}. Use another folder, or --overwrite")
+                if fault:
+                    yield fault
 
 
 def _names(files: list[str], paths: Sequence[str], extension: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ import sys
 from tqdm import tqdm
 
 from ..transcribe.files import duration
+from . import interrupts
 
 _FILES_BAR = "{percentage:3.0f}%|{bar}| {n}/{total} files{postfix} [{elapsed}<{remaining}]"
 _TIME_BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
@@ -18,7 +19,8 @@ class Progress:
     def __init__(self, files: list[str]) -> None:
         shown = sys.stderr.isatty()
         self._by_file, self._seconds = len(files) > 1, 0.0
-        total = len(files) if self._by_file else duration(files[0]) if shown else None
+        with interrupts.deferred():  # PyAV would swallow it.
+            total = len(files) if self._by_file else duration(files[0]) if shown else None
         layout = _FILES_BAR if self._by_file else _TIME_BAR if total else _NO_BAR
         self._bar = tqdm(
             total=total, bar_format=layout, disable=not shown, leave=False, dynamic_ncols=True, miniters=0, smoothing=0

@@ -19,7 +19,8 @@ _NO_SCRIPT = Script([], [], b"")
 def align(
     vocabulary: Vocabulary, logits: Tensor, lengths: tuple[int, ...], texts: Iterable[str], frame_seconds: float
 ) -> list[Transcript]:
-    texts, frames = _checked(texts, len(lengths)), np.array(lengths, np.int64)
+    texts, frames = checked_texts(texts), np.array(lengths, np.int64)
+    check_count(texts, len(lengths))
     writer, pieces = _prepared(vocabulary, logits.shape[-1])
     scripts, errors = [_NO_SCRIPT] * len(texts), {}
     for clip, text in enumerate(texts):
@@ -46,9 +47,14 @@ def align(
         for clip, text in enumerate(texts)
     ]
     for clip, reason in errors.items():
-        transcripts[clip] = Transcript(texts[clip], tuple)
-        transcripts[clip].error = reason
+        transcripts[clip] = unaligned(texts[clip], reason)
     return transcripts
+
+
+def unaligned(text: str, reason: str) -> Transcript:
+    transcript = Transcript(text, tuple)
+    transcript.error = reason
+    return transcript
 
 
 @lru_cache(maxsize=8)
@@ -56,16 +62,19 @@ def _prepared(vocabulary: Vocabulary, tokens: int) -> tuple[Writer, Pieces]:
     return Writer(vocabulary, tokens), Pieces.of(vocabulary, tokens)
 
 
-def _checked(texts: Iterable[str], clips: int) -> list[str]:
+def checked_texts(texts: Iterable[str]) -> list[str]:
     if isinstance(texts, str):
         raise TypeError("texts must be a list with a string for each clip, not one string")
     texts = list(texts)
-    if len(texts) != clips:
-        raise ValueError(f"there are {len(texts)} texts for {clips} clips")
     for clip, text in enumerate(texts):
         if not isinstance(text, str):
             raise TypeError(f"the text of clip {clip} must be a string, not {type(text).__name__}")
     return texts
+
+
+def check_count(texts: list[str], clips: int | str) -> None:
+    if len(texts) != clips:
+        raise ValueError(f"there are {len(texts)} texts for {clips} clips")
 
 
 def _joined(scripts: list[Script]) -> tuple[np.ndarray, np.ndarray]:

@@ -38,6 +38,15 @@ def load_config(name: Name, **hub: Any) -> Any:
     return config
 
 
+def check_language(name: Name, config: Any, target_lang: str, **hub: Any) -> None:
+    if not getattr(config, "adapter_attn_dim", None):
+        raise ValueError(f"{name} has no language adapters, so it cannot take {target_lang!r}")
+    try:
+        load_tokenizer(name, target_lang=target_lang, **hub)
+    except KeyError:
+        raise ValueError(f"{name} has no language {target_lang!r}") from None
+
+
 def load_model(head: str, name: Name, config: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     """A stock model in eval mode, all of whose weights come from the checkpoint. `head` is "Model" or "ForCTC"."""
     cls: Any = TRANSFORMERS[config.model_type].classes(head)[0]

@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
 
 def cues(transcript: Transcript) -> list[Cue]:
     """In order. They never overlap, and each lasts at least a millisecond."""
-    groups = [group for phrase in _phrases(list(_pieces(transcript))) for group in _fitted(phrase)]
+    groups = [group for phrase in _phrases(_opened(list(_pieces(transcript)))) for group in _fitted(phrase)]
     due = [pieces[0].start for pieces, _ in groups[1:]] + [float("inf")]
     found, shown_until = [], 0
     for (pieces, lines), next_start in zip(groups, due, strict=False):
@@ -59,8 +59,22 @@ def _pieces(transcript: Transcript) -> Iterator[_Piece]:
     for index, word in enumerate(transcript.words):
         if index in oversized:
             yield from _letters(word, characters[index])
-        else:
+        elif not (word.guessed and word.text == "*"):  # A wildcard stands for speech that the text leaves out.
             yield _Piece(f" {word.text}", word.start, word.end)
+
+
+def _opened(pieces: list[_Piece]) -> list[_Piece]:
+    """A lone mark that opens something joins the piece after it. A dash does so unless it is within a clause."""
+    joined, opening, in_clause = [], "", False
+    for at, piece in enumerate(pieces, 1):
+        mark = piece.text.strip()
+        kinds = {"Ps" if letter in "¿¡" else unicodedata.category(letter) for letter in mark}
+        if at < len(pieces) and kinds <= ({"Ps", "Pi"} if in_clause else {"Ps", "Pi", "Pd"}):
+            opening += piece.text
+        else:
+            joined.append(piece._replace(text=opening + piece.text))
+            opening, in_clause = "", mark[-1:].isalnum()
+    return joined
 
 
 def _is_oversized(word: Word) -> bool:

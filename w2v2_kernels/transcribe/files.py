@@ -15,11 +15,17 @@ from .arrays import mono
 _PIECE = 2**15
 """Samples. A codec's frames are so short that handling each in Python would cost more than decoding it."""
 _GLITCH_SECONDS = 0.1
-"""Less than this of undecodable packets loses no word. Tags between the frames of a sound MP3 look like that."""
+"""Less than this of undecodable packets loses no word."""
 _COUNT_SAMPLES = ("flac", "ogg")
 """FFmpeg skips what is damaged in these, and their timestamps tell how much. In others a gap may be meant."""
 _LONGEST_GAP_SECONDS = 60
 """The timestamp itself may be what is damaged."""
+_HAVE_TIMELINE = ("matroska", "mov", "mpegts")
+"""In these the sound may start after the picture, or pause, and subtitles must still fit the picture."""
+_MOST_PAUSED_SECONDS = 4 * 3600
+"""In one file. Timestamps that ask for more are taken to be wrong."""
+_MAY_HOLD_TAGS = ("ac3", "eac3", "mp3")
+"""FFmpeg hands the tags in these to the decoder, even a whole cover, so what cannot be decoded is no sign of damage."""
 
 
 def _open(file: BinaryIO) -> Any:
@@ -64,20 +70,22 @@ def resample(pieces: Iterable[np.ndarray], given: int, rate: int) -> Iterator[np
 
 
 def _frames(container: Any, file: BinaryIO, faults: list[str]) -> Iterator[av.AudioFrame]:
-    """With silence for the packets that are missing or cannot be decoded, so that later words keep their times."""
-    stream = container.streams.audio[0]
-    index, tick, counted = stream.index, float(stream.time_base), container.format.name in _COUNT_SAMPLES
-    seconds, lost = 0.0, 0.0
+    """With silence for pauses, and for packets that are missing or undecodable, so that words keep their times."""
+    stream, kind = container.streams.audio[0], container.format.name.split(",")[0]
+    index, tick = stream.index, float(stream.time_base)
+    origin = (container.start_time or 0) / av.time_base
+    length = container.duration / av.time_base if container.duration else math.inf
+    seconds, lost, paused = 0.0, 0.0, 0.0
     offset = math.inf  # Of the file's timestamps from our count of its samples.
-    last: dict[int, av.Packet] = {}
+    furthest: dict[int, av.Packet] = {}  # With B-frames, a stream's last packet is not the last to be shown.
     try:
         # The other streams tell how far the file goes, since its sound may end before its picture does.
         for packet in container.demux():
-            if packet.size:
-                last[packet.stream_index] = packet
+            if packet.size and (packet.pts or 0) >= (furthest.get(packet.stream_index, packet).pts or 0):
+                furthest[packet.stream_index] = packet
             if packet.stream.index != index:
                 continue
-            if counted and packet.pts is not None:
+            if kind in _COUNT_SAMPLES and packet.pts is not None:
                 earlier, offset = offset, packet.pts * tick - seconds - lost
                 if offset - earlier > _GLITCH_SECONDS:
                     lost, offset = lost + offset - earlier, earlier
@@ -87,19 +95,32 @@ def _frames(container: Any, file: BinaryIO, faults: list[str]) -> Iterator[av.Au
                 lost += (packet.duration or 1) * tick
                 continue
             for frame in frames:
-                rate = frame.sample_rate
-                if lost > _GLITCH_SECONDS:
+                if lost > _GLITCH_SECONDS and kind not in _MAY_HOLD_TAGS:
                     faults.append(f"the file is damaged at {seconds:.1f} s")
-                if silent := round(min(lost, _LONGEST_GAP_SECONDS) * rate):
-                    yield _frame(np.zeros(silent, np.float32), rate)
-                seconds, lost = seconds + lost + frame.samples / rate, 0.0
+                silent = min(lost, _LONGEST_GAP_SECONDS)
+                if kind in _HAVE_TIMELINE and frame.pts is not None:
+                    due = frame.pts * tick - origin
+                    pause = due - seconds - silent
+                    if _GLITCH_SECONDS < pause <= _MOST_PAUSED_SECONDS - paused and due <= length:
+                        silent, paused = silent + pause, paused + pause
+                    lost = silent
+                if silent:
+                    yield from _silence(silent, frame.sample_rate)
+                seconds, lost = seconds + lost + frame.samples / frame.sample_rate, 0.0
                 yield frame
-        tagged = container.format.name == "mp3" and seconds and lost <= _GLITCH_SECONDS
-        whole = (tagged or not lost) and not truncation.is_cut_short(container, file, last.values())
+        tagged = kind in _MAY_HOLD_TAGS and seconds > 0
+        whole = (tagged or not lost) and not truncation.is_cut_short(kind, container, file, furthest.values())
     except av.FFmpegError:
         whole = False
-    if not whole:
+    if kind == "mov" and not seconds and not file.seekable():
+        faults.append("an MP4 or MOV with its index at the end cannot be read from a pipe; save it to a file")
+    elif not whole:
         faults.append(f"the file breaks off after {seconds:.1f} s" if seconds else "none of its audio can be decoded")
+
+
+def _silence(seconds: float, rate: int) -> Iterator[av.AudioFrame]:
+    for left in range(round(seconds * rate), 0, -_PIECE):
+        yield _frame(np.zeros(min(left, _PIECE), np.float32), rate)
 
 
 def _frame(samples: np.ndarray, rate: int) -> av.AudioFrame:

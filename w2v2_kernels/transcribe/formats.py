@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 from typing import Any
 
@@ -13,18 +14,20 @@ _SRT_MARKUP = re.compile(r"<(?=[^>]*>)|&(?=#?\w+;)|-(?=->)|\{(?=\\|\w:)|\\(?=[Nn
 _WORD_JOINER = "\u2060"
 
 
-def json_line(transcript: Transcript, file: str, *, characters: bool = False, error: str | None = None) -> str:
-    """One object, with the name of the audio file, the text and the words. `error` says why a part is missing."""
+def json_line(
+    transcript: Transcript, file: str | os.PathLike[str], *, characters: bool = False, error: str | None = None
+) -> str:
+    """One object, with the name of the audio file, the text and the words. `error` replaces the transcript's own."""
     record = {
         # In an ASCII locale, Python holds even a name in valid UTF-8 as escaped bytes.
-        "file": file.encode(errors="surrogateescape").decode(errors="surrogateescape"),
+        "file": os.fspath(file).encode(errors="surrogateescape").decode(errors="surrogateescape"),
         "text": transcript.text,
         "confidence": round(transcript.confidence, 4),
         "words": [_fields(word) for word in transcript.words],
     }
     if characters:
         record["characters"] = [_fields(character) for character in transcript.characters]
-    if error:
+    if error := error or transcript.error:
         record["error"] = error
     # The bytes of a name that are not UTF-8 become JSON escapes, which `os.fsencode` turns back into those bytes.
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"

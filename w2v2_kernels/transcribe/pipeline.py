@@ -17,7 +17,7 @@ from ..ops import NonFiniteLogits
 from ..packing import Audio, Layout
 from . import batching
 from .decoding import Decoding, Stream
-from .sources import Recording
+from .sources import AudioError, Recording
 from .windows import Joiner, Window
 
 
@@ -50,8 +50,8 @@ class Pipeline:
         self._unreported: deque[Recording] = deque()
         self._long: dict[Recording, tuple[Joiner, Stream]] = {}
 
-    def run(self, batches: Iterable[list[Window]]) -> Iterator[Recording]:
-        """Each recording once it has its result. An empty batch has all before it finished."""
+    def run(self, batches: Iterable[list[Window]]) -> Iterator[Transcript | AudioError]:
+        """Each recording's result. An empty batch has all before it finished."""
         ahead = batches_ahead(self._model.device)
         try:
             for batch in batches:
@@ -83,9 +83,10 @@ class Pipeline:
             if self._progress:
                 self._progress(sum(window.fresh for window in windows) / self._model.rate)
 
-    def _finished(self) -> Iterator[Recording]:
-        while self._unreported and self._unreported[0].result is not None:
-            yield self._unreported.popleft()
+    def _finished(self) -> Iterator[Transcript | AudioError]:
+        while self._unreported and (result := self._unreported[0].result) is not None:
+            self._unreported.popleft()
+            yield result
 
     def _decode(self, windows: list[Window], logits: Tensor, layout: Layout) -> None:
         whole = [at for at, window in enumerate(windows) if window.whole]

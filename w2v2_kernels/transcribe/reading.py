@@ -5,36 +5,33 @@ Several long recordings take turns, since one thread decodes far more slowly tha
 windows does not depend on which thread is quicker.
 """
 
-import contextvars
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import NamedTuple
 
-import torch
-
 from .sources import Recording
+from .threads import Pool
 from .windows import Cutter, Window
 
-PATIENCE_SECONDS = 0.02
-"""How long finished work may wait for the caller's iterable to fill a batch."""
+PATIENCE_SECONDS = 0.1
+"""How long the caller's iterable may take, in all, before what it has given is finished."""
 LONG_PATIENCE_SECONDS = 1.0
-"""The same for a window of a file, which may be on a slow network, and how long closing waits for the iterable."""
+"""The same for a window of a file, which may be on a slow network."""
 _AHEAD_PER_THREAD = 8
-_NAME = "w2v2-kernels"
 
 
 class Limits(NamedTuple):
-    """The threads that decode, which may be none, and how many samples the caller's arrays may hold ahead."""
+    """The threads that decode, and how many samples the caller's arrays may hold ahead."""
 
     threads: int
     samples: int
 
 
 def read(
-    recordings: Iterator[Recording], cutter: Cutter, limits: Limits, *, may_block: bool
+    recordings: Iterator[Recording], cutter: Cutter, limits: Limits, *, prompt: bool
 ) -> Generator[Window | None, None, None]:
     """The windows of `recordings`, each one's in order and their first ones in order.
 
@@ -42,15 +39,15 @@ def read(
     from `recordings` is raised after the windows of all that came before it, and a None.
 
     Args:
-        may_block: Take the recordings in a thread, because the next may come only after a result has been seen.
+        prompt: Results are awaited one by one, so they should not wait for slow `recordings` to fill a batch.
     """
-    pool = ThreadPoolExecutor(limits.threads, _NAME) if limits.threads else None
-    intake = (_ThreadedIntake if may_block else _Intake)(recordings, lambda one: _Reader(one, cutter, pool), limits)
+    pool = Pool(limits.threads)
+    intake = _Intake(recordings, lambda one: _Reader(one, cutter, pool), limits, prompt)
     turns: deque[_Reader] = deque()
     try:
         while True:
             if not turns:
-                yield from intake.wait()
+                yield from intake.catch_up()
             if _has_room(turns, limits.threads, limits.samples) and (reader := intake.take()):
                 turns.append(reader)
             if not turns:
@@ -64,9 +61,7 @@ def read(
                     turns.rotate(-1)
                 yield window
     finally:
-        intake.close()
-        if pool:
-            pool.shutdown(cancel_futures=True)
+        pool.close()
         for reader in (*turns, *intake.ahead):
             reader.close()
     if intake.error:
@@ -77,8 +72,8 @@ def read(
 class _Reader:
     """One recording's windows, each read while the one before it is in use."""
 
-    def __init__(self, recording: Recording, cutter: Cutter, pool: ThreadPoolExecutor | None) -> None:
-        self.held = recording.held
+    def __init__(self, recording: Recording, cutter: Cutter, pool: Pool) -> None:
+        self.held, self.ready = recording.held, recording.ready
         self._windows = cutter.windows(recording)
         self._pool = None if recording.ready else pool
         self._next = self._read_ahead()
@@ -93,7 +88,8 @@ class _Reader:
         return window
 
     def close(self) -> None:
-        self._windows.close()
+        with suppress(ValueError):  # A thread is blocked in it, and will drop it.
+            self._windows.close()
 
     def _read_ahead(self) -> Future[Window] | None:
         return self._pool.submit(self._windows.__next__) if self._pool else None
@@ -102,90 +98,40 @@ class _Reader:
 class _Intake:
     """Takes recordings in the caller's thread, and starts to read them."""
 
-    def __init__(self, recordings: Iterator[Recording], start: Callable[[Recording], _Reader], limits: Limits) -> None:
+    def __init__(
+        self, recordings: Iterator[Recording], start: Callable[[Recording], _Reader], limits: Limits, prompt: bool
+    ) -> None:
         self.ahead: deque[_Reader] = deque()
-        self.error: BaseException | None = None
+        self.error: Exception | None = None
         self._recordings, self._start, self._limits = recordings, start, limits
-        self._ended = False
+        self._ended, self._waited, self._patience = False, 0.0, PATIENCE_SECONDS if prompt else float("inf")
 
-    def wait(self) -> Iterator[None]:
-        """Until `take` has a recording or there are no more, with a None first if that takes long."""
-        return iter(())
+    def catch_up(self) -> Iterator[None]:
+        """A None, once all that a slow iterable gave has been taken. Only then is it asked again."""
+        if self._waited > self._patience and not self.ahead:
+            yield None
+            self._waited = 0.0
 
     def take(self) -> _Reader | None:
         try:
-            while not self._ended and self._has_room():
-                self._admit(next(self._recordings, None))
+            while not self._ended and self._waited <= self._patience and self._wants_more():
+                since = time.monotonic()
+                recording = next(self._recordings, None)
+                # The waits add up, or a steady trickle would hold results back until it had filled a batch.
+                self._waited += time.monotonic() - since
+                if recording is None:
+                    self._ended = True
+                else:
+                    self.ahead.append(self._start(recording))
         except Exception as error:
             self.error, self._ended = error, True
         return self.ahead.popleft() if self.ahead else None
 
-    def close(self) -> None:
-        self._ended = True
-
-    def _has_room(self) -> bool:
+    def _wants_more(self) -> bool:
+        """Asking early serves only to keep the threads busy, and the iterable may block."""
+        if self.ahead and self.ahead[-1].ready:
+            return False
         return _has_room(self.ahead, _AHEAD_PER_THREAD * self._limits.threads, self._limits.samples)
-
-    def _admit(self, recording: Recording | None) -> None:
-        if recording is None:
-            self._ended = True
-        elif not self._ended:
-            self.ahead.append(self._start(recording))
-
-
-class _ThreadedIntake(_Intake):
-    """Takes them in a thread of its own, with the caller's context variables and CUDA stream."""
-
-    def __init__(self, recordings: Iterator[Recording], start: Callable[[Recording], _Reader], limits: Limits) -> None:
-        super().__init__(recordings, start, limits)
-        self._changed = threading.Condition()
-        self._patience = PATIENCE_SECONDS
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        run = contextvars.copy_context().run
-        self._thread = threading.Thread(target=run, args=(self._fill, stream), name=_NAME, daemon=True)
-        self._thread.start()
-
-    def wait(self) -> Iterator[None]:
-        # The waits add up, or a steady trickle would hold results back until it had filled a batch.
-        since = time.monotonic()
-        if self.ahead or self._wait(max(self._patience, 0)):
-            self._patience -= time.monotonic() - since
-        else:
-            yield None
-            self._patience = PATIENCE_SECONDS
-            self._wait(None)
-
-    def take(self) -> _Reader | None:
-        with self._changed:
-            self._changed.notify_all()
-            return self.ahead.popleft() if self.ahead else None
-
-    def close(self) -> None:
-        with self._changed:
-            self._ended = True
-            self._changed.notify_all()
-        # Nothing can end a thread that is blocked in the caller's code. It ends when that returns.
-        if self._thread is not threading.current_thread():
-            self._thread.join(LONG_PATIENCE_SECONDS)
-
-    def _wait(self, seconds: float | None) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: bool(self.ahead) or self._ended, seconds)
-
-    def _fill(self, stream: torch.cuda.Stream | None) -> None:
-        try:
-            if stream is not None:
-                torch.cuda.set_stream(stream)
-            while not self._ended:
-                recording = next(self._recordings, None)
-                with self._changed:
-                    self._admit(recording)
-                    self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._ended or self._has_room())
-        except BaseException as error:
-            with self._changed:
-                self.error, self._ended = error, True
-                self._changed.notify_all()
 
 
 def _has_room(readers: deque[_Reader], count: int, samples: int) -> bool:

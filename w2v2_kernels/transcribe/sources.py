@@ -3,11 +3,13 @@
 import io
 import numbers
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import torch
@@ -16,8 +18,10 @@ from torch import Tensor
 from ..ctc import Transcript
 from . import arrays
 from .arrays import Samples
+from .threads import Pool
 
-Source = str | os.PathLike[str] | bytes | BinaryIO | np.ndarray | Tensor | list[float] | Mapping[str, Any]
+_Bytes = bytes | bytearray | memoryview
+Source = str | os.PathLike[str] | _Bytes | IO[bytes] | np.ndarray | Tensor | list[float] | Mapping[str, Any]
 _Opener = Callable[[], AbstractContextManager[Any]]
 
 _SMALL_FILE = 2**25
@@ -59,6 +63,8 @@ class Recording:
             error = AudioError(f"{self.name}: {self.fault}")
             error.partial, self.result = transcript, error
         else:
+            if transcript and transcript.error:
+                transcript.error = f"{self.name}: {transcript.error}"
             self.result = transcript
 
 
@@ -68,7 +74,7 @@ def is_one(audio: object) -> bool:
         return bool(audio) and isinstance(audio[0], numbers.Real)
     if isinstance(audio, np.ndarray):
         return audio.dtype.kind not in "OU"  # A column of paths or of arrays.
-    if isinstance(audio, str | bytes | io.IOBase | Tensor | Mapping):
+    if isinstance(audio, str | _Bytes | Tensor | Mapping) or hasattr(audio, "read"):
         return True
     # A map-style dataset is iterable through its `__getitem__` alone.
     return not (isinstance(audio, Iterable) or hasattr(audio, "__len__"))
@@ -97,32 +103,35 @@ def recording(source: Any, index: int, rate: int, given: int | None = None, *, c
             name = os.fsdecode(source)
             opened, held = _kept(source) if copy else (partial(open, source, "rb"), 0)
             return Recording(index, name, _decoded(opened, rate), held=held)
-        if isinstance(source, bytes):
-            return Recording(index, name, _decoded(partial(_in_memory, source), rate), held=len(source))
-        if isinstance(source, io.IOBase) and not isinstance(source, io.TextIOBase):
-            return Recording(index, name, _decoded(partial(nullcontext, source), rate))
+        if isinstance(source, _Bytes):
+            data = bytes(source)
+            return Recording(index, name, _decoded(partial(_in_memory, data), rate), held=len(data))
+        if hasattr(source, "read") and not isinstance(source, io.TextIOBase):
+            opened, held = _copied(source)
+            return Recording(index, name, _decoded(opened, rate), held=held)
         if hasattr(source, "__getitem__") and not hasattr(source, "__len__") and not np.isscalar(source):
             return Recording(index, name, _from_decoder(source, rate))
         array, given = arrays.checked(source), check_rate(given)
-    except (OSError, ValueError) as error:
+        if isinstance(array, Tensor) and given != rate:
+            array = arrays.checked(array.cpu())
+        elif copy and not (isinstance(source, np.memmap) and source.mode == "r"):
+            array = array.clone() if isinstance(array, Tensor) else array.copy("K")
+    except Exception as error:
         nothing = _from_array(np.empty((0, 1), np.float32), rate, rate)
         return Recording(index, name, nothing, ready=True, fault=reason(error))
-    if isinstance(array, Tensor) and given != rate:
-        array = arrays.checked(array.cpu())
-    elif copy and not isinstance(source, np.memmap):
-        array = array.clone() if isinstance(array, Tensor) else array.copy("K")
     return Recording(index, name, _from_array(array, given, rate), given == rate and arrays.is_ready(array), len(array))
 
 
 def read_file(path: str | os.PathLike[str], rate: int) -> Tensor:
     """All of a local file's audio, in mono at `rate`."""
-    pieces = _decoded(partial(open, path, "rb"), rate)
+    with closing(Pool(1)) as pool:
+        pieces = pool.submit(lambda: list(_decoded(partial(open, path, "rb"), rate))).result()
     return torch.from_numpy(np.concatenate([np.empty(0, np.float32), *pieces]))
 
 
-def reason(error: OSError | ValueError) -> str:
+def reason(error: Exception) -> str:
     """Without the path, which starts our messages anyway."""
-    return getattr(error, "strerror", None) or str(error)
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def _unwrapped(source: Any, rate: Any) -> tuple[Any, Any]:
@@ -147,6 +156,24 @@ def _kept(path: str | os.PathLike[str]) -> tuple[_Opener, int]:
     with file:
         data = file.read()
     return partial(_in_memory, data, file.name), len(data)
+
+
+def _copied(file: Any) -> tuple[_Opener, int]:
+    """The same for the rest of a file object, which may be closed, be refilled, or share its position with others."""
+    copy = tempfile.SpooledTemporaryFile(_SMALL_FILE)  # noqa: SIM115  Decoding closes it.
+    try:
+        shutil.copyfileobj(file, copy)
+    except BaseException:
+        copy.close()
+        raise
+    size = copy.tell()
+    copy.seek(0)
+    if size > _SMALL_FILE:
+        return lambda: copy, 0
+    with copy:
+        if not size:
+            raise ValueError("the file object is empty or at its end; call seek(0) after writing to it")
+        return partial(_in_memory, copy.read(), str(getattr(file, "name", ""))), size
 
 
 def _in_memory(data: bytes, name: str = "") -> BinaryIO:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Self, overload
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ctc import CTCDecoder, LanguageModel, Transcript
+from ..ctc.aligning import checked_texts
 from ..ctc.beam import joined
 from ..ctc.pretrained import Name
 from ..integrations.families import CTC_MODELS, base_of
@@ -19,9 +20,9 @@ from ..integrations.packed_ctc import input_device, packed_logits
 from ..integrations.stages import conv_geometry, samples_per_output
 from ..ops.normalize import normalize_
 from ..packing import Audio, Layout
-from . import batching, checkpoints, decoding, reading, sources
+from . import aligning, batching, checkpoints, decoding, reading, sources
 from .pipeline import Model, Pipeline
-from .sources import AudioError, Recording, Source
+from .sources import AudioError, Source
 from .windows import Cutter, Window
 
 CPU_BATCH_FRAMES = 2048
@@ -106,10 +107,12 @@ class Transcriber:
         """
         where = checkpoints.placement(device, dtype)
         config = checkpoints.load_config(name_or_folder, **hub)
+        # The weights may be a long download. The window is checked again with the model's own rate and adapter.
+        Cutter.of(window, 16_000, math.prod(config.conv_stride))
+        if target_lang:
+            checkpoints.check_language(name_or_folder, config, target_lang, **hub)
         model = checkpoints.load_model("ForCTC", name_or_folder, config, *where, **hub)
         if target_lang:
-            if not getattr(config, "adapter_attn_dim", None):
-                raise ValueError(f"{name_or_folder} has no language adapters, so it cannot take {target_lang!r}")
             model.load_adapter(target_lang, **hub)
         processor = checkpoints.load_processor(name_or_folder, target_lang, **hub)
         lm = checkpoints.load_own_lm(name_or_folder, target_lang, **hub) if lm is True else LanguageModel.of(lm, **hub)
@@ -138,10 +141,10 @@ class Transcriber:
         one = sources.is_one(audio)
         transcripts = []
         with closing(self._run([audio] if one else audio, self._transcribing(), sampling_rate, progress)) as done:
-            for recording in done:
-                if isinstance(recording.result, AudioError):
-                    raise recording.result
-                transcripts.append(recording.result)
+            for result in done:
+                if isinstance(result, AudioError):
+                    raise result
+                transcripts.append(result)
         return transcripts[0] if one else transcripts
 
     def each(
@@ -149,14 +152,11 @@ class Transcriber:
     ) -> Generator[Transcript | AudioError, None, None]:
         """In order and as they finish, each input's transcript or the reason why it has none.
 
-        An iterable other than a list, a tuple or an array is read in a thread, so that it may block. What it raises,
-        or an interrupt, comes after the results that were finished by then.
+        What the iterable raises, or an interrupt, comes after the results that were finished by then. So does an
+        interrupt that the caller passes to `throw`.
         """
         many: Any = [audio] if sources.is_one(audio) else audio
-        with closing(self._run(many, self._transcribing(), sampling_rate, progress, eager=True)) as done:
-            for recording in done:
-                assert recording.result is not None
-                yield recording.result
+        yield from self._run(many, self._transcribing(), sampling_rate, progress, eager=True)
 
     @overload
     def align(  # type: ignore[overload-overlap]
@@ -184,12 +184,10 @@ class Transcriber:
         one = sources.is_one(audio)
         if one != isinstance(texts, str):
             raise TypeError("pass one recording and one string, or an iterable of each")
-        audio, texts = ([audio], [texts]) if one else (audio, list(texts))
-        if strangers := [text for text in texts if not isinstance(text, str)]:
-            raise TypeError(f"texts must be strings, not {type(strangers[0]).__name__}")
+        audio, texts = ([audio], [texts]) if one else (audio, checked_texts(texts))
         task = decoding.aligning(self.decoder, texts, input_device(self.model))
-        with closing(self._run(_one_for_each(audio, texts), task, sampling_rate, progress)) as done:
-            transcripts = [_aligned(recording, texts[recording.index]) for recording in done]
+        with closing(self._run(aligning.one_for_each(audio, texts), task, sampling_rate, progress)) as done:
+            transcripts = [aligning.transcript(result, texts[at]) for at, result in enumerate(done)]
         if one and transcripts[0].error:
             raise AudioError(transcripts[0].error)
         return transcripts[0] if one else transcripts
@@ -205,18 +203,17 @@ class Transcriber:
         progress: Progress | None,
         *,
         eager: bool = False,
-    ) -> Generator[Recording, None, None]:
-        """With `eager`, the caller sees each result as it comes, and `audio` may be waiting for that."""
+    ) -> Generator[Transcript | AudioError, None, None]:
+        """With `eager`, the caller sees each result as it comes."""
         rate, device = self.sampling_rate, input_device(self.model)
         given = None if given_rate is None else sources.check_rate(given_rate)
         stored = isinstance(audio, list | tuple | np.ndarray)
         # A generator may fill the same buffer or temporary file again, and we read ahead.
         recordings = (sources.recording(one, at, rate, given, copy=not stored) for at, one in enumerate(audio))
-        # On the CPU one thread is far ahead of the model. One recording alone is not worth starting it.
+        # On the CPU one thread is far ahead of the model.
         threads = 1 if device.type == "cpu" else min(GPU_THREADS, os.cpu_count() or 1)
-        alone = stored and isinstance(audio, Sized) and len(audio) == 1
-        limits = reading.Limits(0 if alone else threads, self.batch_frames * self._hop)
-        with closing(reading.read(recordings, self._cutter, limits, may_block=eager and not stored)) as windows:
+        limits = reading.Limits(threads, self.batch_frames * self._hop)
+        with closing(reading.read(recordings, self._cutter, limits, prompt=eager and not stored)) as windows:
             batches = batching.batches(windows, self._frames, self.batch_frames)
             yield from Pipeline(Model(self._logits, device, rate), task, progress).run(batches)
 
@@ -228,38 +225,6 @@ class Transcriber:
             normalize_(audio)
         with _in_eval_mode(self.model):
             return packed_logits(self.model, audio, self._graphs)
-
-
-def _one_for_each(audio: Iterable[Source], texts: list[str]) -> Iterable[Source]:
-    """Where the recordings can be counted, a mismatch shows before any work is done."""
-
-    def check(recordings: int | str) -> None:
-        if recordings != len(texts):
-            raise ValueError(f"there are {len(texts)} texts for {recordings} recordings")
-
-    def counted() -> Iterator[Source]:
-        count = 0
-        for count, source in enumerate(audio, 1):
-            if count > len(texts):
-                check("more")
-            yield source
-        check(count)
-
-    if not isinstance(audio, Sized):
-        return counted()
-    check(len(audio))
-    return audio
-
-
-def _aligned(recording: Recording, text: str) -> Transcript:
-    """A text squeezed into a part of its audio would get wrong times, so a damaged recording gets none."""
-    result = recording.result
-    if isinstance(result, Transcript):
-        result.error = result.error and f"{recording.name}: {result.error}"
-        return result
-    failed = Transcript(text, tuple)
-    failed.error = str(result)
-    return failed
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class Cutter(NamedTuple):
                         samples = _joined(pieces)
                         yield cut(samples, self.step)
                         start, length, pieces = start + self.step, length - self.step, [samples[self.step :]]
-        except (OSError, ValueError) as error:
+        except Exception as error:
             recording.fault = recording.fault or reason(error)
 
         samples = _joined(pieces)
