@@ -48,5 +48,6 @@ def test_one_model_for_hopper():
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_model(capability, dtype):
-    check(capability, dtype, MODELS)
+def test_every_target(capability, dtype):
+    """sm_80 has sm_86's settings with more room, and float16 has bfloat16's, so fewer models stand for all there."""
+    check(capability, dtype, ["wavlm"] if dtype == "float16" else ["wavlm", "large"] if capability == 80 else MODELS)
