@@ -9,6 +9,11 @@ from ..support.models import assert_op
 from ..support.routes import DTYPES
 
 
+def test_long_rows_on_the_cpu_are_summed_as_accurately_as_stocks():
+    x, weight = torch.randn(50, 4096), torch.randn(1024, 4096)
+    assert_op(ops.linear(x, weight), F.linear, x, weight, dtype=torch.float32)
+
+
 def gelu_linear(x, weight, bias):
     return F.gelu(F.linear(x, weight, bias))
 

@@ -101,7 +101,9 @@ def encode_audio(convs: Sequence[Conv], audio: Audio, layout: Layout, *, checkpo
     # Copies are made on every call, because a cached one could go stale without a sign.
     weights = [conv.weight.transpose(1, 2) for conv in convs[1:]]
     if not trained:
-        return _encode(convs, _laid_together(weights, dtype), audio, layout, _slab_size(weight.device))
+        if not (weight.is_cpu and layout.frames < CPU_SLAB):  # For a single slab, the plain form knows best.
+            weights = _laid_together(weights, dtype)
+        return _encode(convs, weights, audio, layout, _slab_size(weight.device))
     size, gpu = _slab_size(weight.device), backend.choose(audio.samples, weight)
     if checkpoint and size > CPU_SLAB:
         size //= 4  # Whole waves of tiles in all but the last layers, and a fraction of a fine-tuning batch.

@@ -11,8 +11,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor
     if _suits_onednn(x, weight, bias):
         # `F.linear` goes to MKL, which runs at half this rate on AMD CPUs and cannot fuse GELU.
         bias = None if bias is None else bias.contiguous()
-        activation, form = ("gelu", "none") if gelu else ("none", "")
-        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, activation, [], form)
+        # With no activation, oneDNN 3.14 sums a whole row in one chain, which doubles the error. This one does nothing.
+        activation = ("gelu", [], "none") if gelu else ("leaky_relu", [1.0], "")
+        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, *activation)
     out = F.linear(x, weight, bias)
     return F.gelu(out) if gelu else out
 

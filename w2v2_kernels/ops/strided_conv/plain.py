@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import product_dtype
+from ..linear.plain import linear
 
 
 def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gelu: bool) -> Tensor:
@@ -14,6 +15,9 @@ def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, ge
         out = _convolve(x[:span], weight[:, :1], bias, stride)
         for tap in range(1, taps):
             out += _convolve(x[tap : tap + span], weight[:, tap : tap + 1], None, stride)
+    elif x.is_cpu and weight.mT.is_contiguous() and len(x) < 2 * stride * len(weight):
+        # So few patches are cheaper to copy than the weight is to lay out.
+        return linear(x.unfold(0, taps, stride).flatten(1), weight.mT.flatten(1), bias, gelu)
     else:
         out = _convolve(x, weight, bias, stride)
     return gelu_of_temporary(out) if gelu else out
