@@ -159,4 +159,7 @@ class Attention(nn.Module):
             query, key, value = (linear(x).unflatten(2, (-1, self.head_dim)) for linear, x in inputs)
         dropout = self.dropout if self.training else 0.0
         out, weights = attend_rows(query, key, value, mask, self.scaling, dropout, bool(output_attentions))
-        return self.out_proj(out.flatten(2)), weights
+        out = out.flatten(2)
+        if packs and is_linear(self.out_proj):
+            return project(self.out_proj, out.flatten(0, 1)).unflatten(0, out.shape[:2]), weights
+        return self.out_proj(out), weights
