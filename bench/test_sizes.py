@@ -48,10 +48,10 @@ def padded(clips, like):
 
 
 def parity_alone(model, stock, clips):
-    """Up to 20 clips stand for all. On two or three very short ones, the error of either side is a matter of luck."""
-    logits, checked = model(*padded(clips, stock)).logits, range(0, len(clips), max(1, len(clips) // 20))
-    rows = [clips[at][None].to(stock.device, stock.dtype) for at in checked]
-    found = [logits[at, : (len(clips[at]) - 80) // 320] for at in checked]
+    """Over all the clips, since a very short one can magnify the rounding of either side tenfold."""
+    logits = model(*padded(clips, stock)).logits
+    rows = [clip[None].to(stock.device, stock.dtype) for clip in clips]
+    found = [own[: (len(clip) - 80) // 320] for own, clip in zip(logits, clips, strict=True)]
     return peers.parity(found, stock, lambda module, to: [module(row.to(to)).logits[0] for row in rows])
 
 
@@ -95,7 +95,7 @@ def test_modules(race, stock, size):
     for parent, name, module in places:
         module.load_state_dict(getattr(parent, name).state_dict(), assign=True)
         setattr(parent, name, module.eval())
-    rows, mask = padded(speech(SIZES[size])[:20], stock)
+    rows, mask = padded(speech(SIZES[size]), stock)
     parity = peers.parity(model(rows, mask).logits, stock, lambda module, to: module(rows.to(to), mask).logits)
     race_forward(race, "ways", f"wk.nn, {size}", model, stock, size, parity)
 
@@ -103,13 +103,13 @@ def test_modules(race, stock, size):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("way", ["pipeline", "Transcriber"])
 def test_to_text(race, stock, way, size, tmp_path):
-    """The stock pipeline has the better of one clip at a time and batches of 16."""
+    """The stock pipeline takes batches of 16, except that a CPU takes a few unlike clips one at a time."""
     processor, clips = local_processor(tmp_path, numbered(LABELS)), speech(SIZES[size])
     arrays, theirs = [clip.numpy() for clip in clips], stock_pipeline(twin(stock), processor)
     batch_size = 16 if len(clips) > 16 or (GPU and len(clips) > 1) else 1
     if way == "pipeline":
         pipe = stock_pipeline(wk.apply(twin(stock)), processor)
-        ours, parity = lambda arrays: pipe(arrays, batch_size=16), parity_alone(pipe.model, stock, clips[:20])
+        ours, parity = lambda arrays: pipe(arrays, batch_size=16), parity_alone(pipe.model, stock, clips)
     else:
         ours = wk.Transcriber(twin(stock), processor)
         parity = parity_of_logits(ours, stock, processor, [array[: 5 * workloads.RATE] for array in arrays[:3]])

@@ -271,7 +271,9 @@ SCENARIOS = {
             check, partial(fsdp2, units=every_block), half=HALF, stock_parts=["feature_encoder", "lm_head"]
         ),
         "fsdp1 around torch's checkpoints": partial(check, lambda *args: torchs_checkpoints(fsdp1(*args)), runs=2),
-        "fsdp1 by size": partial(check, by_size(1000), half=HALF, runs=0, stock_parts=[*LAYER_PARTS, *FRONT_PARTS, "lm_head"]),
+        "fsdp1 by size": partial(
+            check, by_size(1000), half=HALF, runs=0, stock_parts=[*LAYER_PARTS, *FRONT_PARTS, "lm_head"]
+        ),
         "fsdp1 with a hook on each unit": partial(check, hooked_fsdp1, runs=0, stock_parts=LAYER_PARTS),
         "fsdp1 with flat parameters": partial(check, partial(fsdp1, use_orig_params=False)),
     },

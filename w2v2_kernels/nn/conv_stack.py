@@ -16,7 +16,7 @@ from ..packing import Audio, Layout, Lengths
 from .fusing import activation_of, is_gelu, norm_of, weight_and_bias
 from .unpadded import check_groups
 
-CPU_SLAB = 240
+CPU_SLAB = 128
 """Frames that go through all layers together on a CPU, few enough to stay in cache and be allocated from the heap."""
 
 MAX_SAMPLES = 2**30
@@ -117,7 +117,10 @@ def encode_audio(convs: Sequence[Conv], audio: Audio, layout: Layout, *, checkpo
 
 
 def _laid_together(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Each contiguous and in `dtype`. Neighbours of one shape share a launch."""
+    """Each in `dtype`, as the products read it. Neighbours of one shape share a launch."""
+    if weights and weights[0].is_cpu and dtype == torch.float32:
+        # There the plain form takes one tap at a time.
+        return [backend.dense(weight.transpose(0, 1), dtype).transpose(0, 1) for weight in weights]
     runs = [list(run) for _, run in groupby(weights, Tensor.size)]
     return [weight for run in runs for weight in backend.dense(torch.stack(run), dtype).unbind()]
 
