@@ -14,7 +14,7 @@ KEYS = (
     "beam.lm",
     "align",
 )
-PEERS = ("sdpa", "pipeline", "pyctcdecode", "torchaudio", "stock")
+PEERS = ("sdpa", "pipeline", "pyctcdecode", "torchaudio", "batch_decode")
 """What users have today. Each case is drawn against the first of these that it has."""
 
 

@@ -74,7 +74,7 @@ def entries(
         query, key = query[:, None], key[None, :]
         shared, own = (key & 7) - (query & ~8), (key & ~7) - (query & 8)
     # A tile that would leave the table moves back into its margin, where it finds the same values.
-    return _read(table + tl.minimum(tl.maximum(corner, QUERIES - 1 - span), span - (KEYS - 1)) + shared + own)
+    return _read(table + tl.minimum(tl.maximum(corner, -span + (QUERIES - 1)), span - (KEYS - 1)) + shared + own)
 
 
 @triton.jit
