@@ -30,7 +30,7 @@ _MAY_HOLD_TAGS = ("ac3", "eac3", "mp3")
 
 def _open(file: BinaryIO) -> Any:
     # With protocols, FFmpeg would follow the addresses in a file that turns out to be a playlist.
-    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+    return av.open(file, "r", container_options={"protocol_whitelist": "none"})
 
 
 def duration(path: str) -> float | None:
