@@ -110,9 +110,10 @@ def encoded(kind, codec, seconds=6, rate=16_000, layout="mono", *, piped=False, 
     """Noise after some silence, which misleads a guess at the duration. A pipe's header cannot be filled in."""
     file = io.BytesIO()
     with av.open(SimpleNamespace(write=file.write) if piped else file, "w", format=kind, options=options) as container:
-        stream = container.add_stream(codec, rate=rate, layout=layout)
+        # At their default bit rates, noise can hang the AAC encoder of PyAV 19.2 and fail its MP3 encoder.
+        stream = container.add_stream(codec, rate=rate, layout=layout, bit_rate=32_000)
         video = container.add_stream("mpeg4", rate=1, width=16, height=16) if picture else None
-        samples = (3000 * torch.randn(1, seconds * rate * stream.layout.nb_channels)).short().numpy()
+        samples = (3000 * torch.randn(1, seconds * rate * stream.cctx.layout.nb_channels)).short().numpy()
         samples[:, : samples.size // 4] = 0
         frame = av.AudioFrame.from_ndarray(samples, "s16", layout)
         frame.rate, frame.pts = rate, 0
@@ -218,6 +219,12 @@ def test_sound_files_are_not_called_damaged():
     tagged = [encoded("mp3", "libmp3lame") + b"APETAGEX" + cover, encoded("ac3", "ac3", rate=48_000) + title]
     for data in (wav, *tagged, film("mp4", "aac"), film("matroska", "aac")):
         assert read(data)[1] is None
+
+
+def test_tags_need_not_be_utf8():
+    wav = encoded("wav", "pcm_s16le")
+    assert b"Lavf" in wav
+    assert read(wav.replace(b"Lavf", "Café".encode("latin-1"), 1)) == (6, None)
 
 
 def test_an_mp4_that_needs_seeking_says_so_from_a_pipe():
