@@ -38,7 +38,7 @@ UNLIKE = pytest.mark.parametrize("variant", ["hubert-batch-norm", "data2vec-audi
 LENGTHS = 4000, 1300, 6500
 
 
-def check_contract(variant, route, batches):
+def check_contract(variant, route):
     stock = member(variant, **STEADY, ctc_loss_reduction="sum")
     model, clips = swapped(stock, route), noise(*LENGTHS)
     with packed_runs() as runs:
@@ -58,20 +58,20 @@ def check_contract(variant, route, batches):
         stock,
         lambda model, batch: model(**batch).loss,
         lambda stock, batch: sum(output.loss for output in alone(stock, batch)),
-        [ctc_batch(noise(*LENGTHS), route.device) for _ in range(batches)],
+        [ctc_batch(noise(*LENGTHS), route.device) for _ in range(12)],
     )
 
 
 @EVERY
 def test_outputs_and_gradients_are_those_of_each_clip_alone(variant, native):
-    check_contract(variant, native, 12)
+    check_contract(variant, native)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("triton_route", routes.NAMES[1:2], indirect=True)
 @pytest.mark.parametrize("variant", ["data2vec-audio", "wavlm-large"])
 def test_the_same_on_the_kernels(variant, triton_route):
-    check_contract(variant, triton_route, 4)
+    check_contract(variant, triton_route)
 
 
 @EVERY

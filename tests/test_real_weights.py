@@ -34,7 +34,8 @@ def stock(excerpt):
 
 
 def test_convolutions(native, stock, excerpt, dtype):
-    clips = [clip.float() for clip in excerpt["clips"]]
+    most = 8000 if dtype == torch.float16 and not native.triton else None  # A CPU convolves float16 slowly.
+    clips = [clip[:most].float() for clip in excerpt["clips"]]
     hum = torch.sin(torch.arange(32_000) * (2 * torch.pi * 50 / 16_000))
     model = swapped(stock, native, dtype)
     features = call(model, [*clips, hum]).extract_features

@@ -47,6 +47,14 @@ def route(request, monkeypatch):
     return routes.Route(request.param, monkeypatch)
 
 
+# For what lies around the encoder, one kind is enough on the kernels.
+kinds_and_routes = pytest.mark.parametrize(
+    ("kind", "route"),
+    [*((kind, "plain") for kind in KINDS), pytest.param("layer", *TRITON.values, marks=TRITON.marks)],
+    indirect=["route"],
+)
+
+
 def batches(route, lengths=LENGTHS, fill=torch.nan, **extras):
     """Each with new audio. `extras` are added to them, or if None, taken out."""
     made = (ctc_batch(noise(*lengths), route.device, fill) | extras for _ in range(4 if route.interpreted else 12))
@@ -86,7 +94,7 @@ def test_ctc(route, kind, autocast):
     assert set(backends(model).values()) == {"triton" if route.triton else "pytorch"}
 
 
-@kinds
+@kinds_and_routes
 @pytest.mark.parametrize("head", ["SequenceClassification", "XVector"])
 def test_heads_with_a_label_per_clip(route, kind, head):
     sizes = {"num_labels": 3, "tdnn_dim": (8, 8), "tdnn_kernel": (2, 2), "tdnn_dilation": (1, 2)}
@@ -96,7 +104,7 @@ def test_heads_with_a_label_per_clip(route, kind, head):
     assert_loss_as_alone(swapped(stock, route), stock, labelled)
 
 
-@kinds
+@kinds_and_routes
 def test_frame_classification(route, kind):
     stock = steady(kind, transformers.Wav2Vec2ForAudioFrameClassification, num_labels=3)
     labels = torch.randint(3, (len(FRAMES), max(FRAMES)), device=route.device)
@@ -111,7 +119,7 @@ def test_frame_classification(route, kind):
     assert_trains_as_stock(swapped(stock, route), stock, ours, theirs, batches(route, labels=None))
 
 
-@kinds
+@kinds_and_routes
 def test_pre_training(route, kind):
     """Its diversity loss spans the batch, so the reference is stock on the batch, where a group norm sees padding."""
     sizes = {"codevector_dim": 8, "proj_codevector_dim": 8, "num_codevectors_per_group": 5, "mask_time_prob": 0.5}

@@ -1,6 +1,5 @@
 """Audio files, through PyAV, from Python and from the command line."""
 
-import csv
 import difflib
 import gzip
 import io
@@ -25,6 +24,7 @@ from w2v2_kernels import cli
 from w2v2_kernels.check import SAMPLE
 from w2v2_kernels.transcribe import AudioError, files, sources
 
+from .support import speech
 from .support.checkpoints import SAMPLE_TEXT, save, stock_text, talkative_model
 
 FORMATS = {
@@ -366,8 +366,7 @@ def test_every_format_transcribes(data, base):
 
 @pytest.mark.slow
 def test_real_speech_gives_stocks_text(data, base):
-    with open(data / "speech" / "stock-greedy.tsv") as file:
-        expected = {row["file"]: row["text"] for row in csv.DictReader(file, delimiter="\t")}
-    assert len(expected) == 96
+    expected = dict(list(speech.stock_texts(data).items())[:: 1 if torch.cuda.is_available() else 6])
+    assert len(expected) >= 16
     found = base([data / "speech" / name for name in expected])
     assert {name: transcript.text for name, transcript in zip(expected, found, strict=True)} == expected

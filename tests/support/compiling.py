@@ -83,25 +83,32 @@ def pretend(capability):
     return compiled
 
 
-def describe(binary, settings):
+def dump(binary, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        dump = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True, stderr=subprocess.DEVNULL
-        )
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump)]
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+def describe(binary, settings):
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump(binary, "-res-usage")).groups())
+    usage = {"kernel": binary.name, "settings": settings, "shared": binary.metadata.shared, "registers": registers}
+    # Disassembling takes as long as compiling, and a kernel with no stack cannot spill.
+    if not stack and "tt.dot" not in binary.asm["ttir"]:
+        return usage | {"spills_in_loops": 0}
+    return usage | read_code(dump(binary, "-sass"))
+
+
+def read_code(listing):
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)]
     # A loop runs from the target of a backward branch to that branch.
     branches = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
     end = max(at for at, text in code if "EXIT" in text)
     looped = [text for at, text in code if any(first <= at <= last <= end for first, last in branches)]
     return {
-        "kernel": binary.name,
-        "settings": settings,
-        "shared": binary.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
         "spills_in_loops": sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in looped),
-        "matrix": sorted({found[0] for text in looped if (found := re.search(r"\b(HGMMA|HMMA|DMMA)", text))}),
+        "matrix": sorted({found[0] for _, text in code if (found := re.search(r"\b(HGMMA|HMMA|DMMA)", text))}),
         "wide_loads": any(re.search(r"UTMALDG|LDG\w*\.E\S*\.128", text) for _, text in code),
     }
 

@@ -23,7 +23,8 @@ def is_cut_short(kind: str, container: Any, file: BinaryIO, last_packets: Iterab
         if max(ends, default=0) > stated - _SLACK_SECONDS:
             return False
         # An MP3 may state nothing. The duration is then a guess from the size, and so never needs more bytes.
-        return kind != "mp3" or stated * (container.streams.audio[0].cctx.bit_rate or 0) / 8 > 1.001 * container.size > 0
+        bit_rate = container.streams.audio[0].cctx.bit_rate or 0
+        return kind != "mp3" or stated * bit_rate / 8 > 1.001 * container.size > 0
     if kind not in ("wav", "ogg") or not file.seekable():
         return False
     size = file.seek(0, os.SEEK_END)
