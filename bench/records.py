@@ -40,7 +40,10 @@ def _device():
         return torch.cuda.get_device_name()
     import cpuinfo  # It comes with pytest-benchmark.
 
-    return f"{cpuinfo.get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads"
+    # Virtual machines give CPUs of very different speed one brand.
+    info = cpuinfo.get_cpu_info()
+    family = f" family {info['family']}" if "family" in info else ""
+    return f"{info['brand_raw']}{family}, {torch.get_num_threads()} threads"
 
 
 def _commit():

@@ -80,14 +80,15 @@ def table(cases):
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def section(device, measured):
+def section(device, measured, cpu_keys):
+    """A CPU leaves out the keys that only another CPU has."""
     yield f"## {device}"
     runs = [record for cases in measured.values() for record in cases.values()]
     if runs:
         versions = sorted({f"{name} {version}" for record in runs for name, version in record["versions"].items()})
         yield f"{', '.join(versions)}; commit {', '.join(sorted({record['commit'] for record in runs}))}."
     for key, target in (GPU_KEYS if "NVIDIA" in device else CPU_KEYS).items():
-        if key in measured or target:
+        if key in measured or (target and ("NVIDIA" in device or key not in cpu_keys)):
             yield f"### {key}"
             yield from [f"Target: {target}."] * bool(target)
             yield table(measured[key]) if key in measured else "Not measured."
@@ -98,7 +99,8 @@ def render():
     if not any("NVIDIA" in device for device in devices):
         devices = {"NVIDIA H100": {}} | devices
     chart.draw(devices, PAGE.with_suffix(".svg"))
-    blocks = [block for device, measured in devices.items() for block in section(device, measured)]
+    cpu_keys = {key for device, measured in devices.items() if "NVIDIA" not in device for key in measured}
+    blocks = [block for device, measured in devices.items() for block in section(device, measured, cpu_keys)]
     blocks += ["## Launches, waits and bytes", "Counted, not timed.", count.table()]
     return "\n\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *blocks]) + "\n"
 
