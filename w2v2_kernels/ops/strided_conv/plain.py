@@ -7,16 +7,19 @@ from ..linear.plain import linear
 
 
 def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gelu: bool) -> Tensor:
-    taps = weight.shape[1]
-    if x.is_cpu and product_dtype(weight) == torch.float32:
+    taps, float32 = weight.shape[1], product_dtype(weight) == torch.float32
+    # Few rows are cheaper to copy than a weight that is still as its module stores it.
+    as_stored = x.is_cpu and weight.mT.is_contiguous()
+    if as_stored and float32 and len(x) < len(weight):
+        out = F.conv1d(x.T.contiguous(), weight.mT, bias, stride).T.contiguous()
+    elif x.is_cpu and float32:
         # With channels last oneDNN sums a patch in one long chain, and has three times the reference's rounding error.
         # A sum per tap keeps the model within tolerance.
         span = (len(x) - taps) // stride * stride + 1
         out = _convolve(x[:span], weight[:, :1], bias, stride)
         for tap in range(1, taps):
             out += _convolve(x[tap : tap + span], weight[:, tap : tap + 1], None, stride)
-    elif x.is_cpu and weight.mT.is_contiguous() and len(x) < 2 * stride * len(weight):
-        # So few patches are cheaper to copy than the weight is to lay out.
+    elif as_stored and len(x) < 2 * stride * len(weight):
         return linear(x.unfold(0, taps, stride).flatten(1), weight.mT.flatten(1), bias, gelu)
     else:
         out = _convolve(x, weight, bias, stride)
