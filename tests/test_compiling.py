@@ -13,16 +13,10 @@ import w2v2_kernels
 from bench.workloads import MODELS
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-TARGETS = {
-    (90, "bfloat16"): MODELS,
-    (86, "bfloat16"): MODELS,
-    # Float32 compiles slowly, so the narrowest and the widest model stand for all.
-    (90, "float32"): ["wavlm", "2b"],
-    (86, "float32"): ["wavlm", "2b"],
-    # Float16 has bfloat16's settings, and sm_80 has sm_86's with more room.
-    (90, "float16"): ["wavlm"],
-    (80, "float16"): ["wavlm"],
-    (80, "float32"): ["wavlm"],
+MODELS_OF = {
+    "bfloat16": MODELS,
+    "float16": ["wavlm"],  # It has bfloat16's settings.
+    "float32": ["wavlm", "2b"],  # It compiles slowly, so the narrowest and the widest model stand for all.
 }
 PRODUCTS = {"_product", "_convolve", "_attention", "_attention_d_query", "_attention_d_key_value", "_correlate"}
 SOURCES = "".join(path.read_text() for path in Path(w2v2_kernels.__file__).parent.rglob("*.py"))
@@ -57,6 +51,8 @@ def test_one_model_for_hopper():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dtype"), TARGETS)
+@pytest.mark.parametrize("dtype", MODELS_OF)
+@pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_target(capability, dtype):
-    check(capability, dtype, TARGETS[capability, dtype])
+    """sm_80 has sm_86's settings with more room, so one model stands for all there."""
+    check(capability, dtype, ["wavlm"] if capability == 80 else MODELS_OF[dtype])

@@ -106,9 +106,10 @@ def read_code(listing):
     branches = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
     end = max(at for at, text in code if "EXIT" in text)
     looped = [text for at, text in code if any(first <= at <= last <= end for first, last in branches)]
+    main = looped or [text for _, text in code]  # A short loop is unrolled.
     return {
         "spills_in_loops": sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in looped),
-        "matrix": sorted({found[0] for _, text in code if (found := re.search(r"\b(HGMMA|HMMA|DMMA)", text))}),
+        "matrix": sorted({found[0] for text in main if (found := re.search(r"\b(HGMMA|HMMA|DMMA)", text))}),
         "wide_loads": any(re.search(r"UTMALDG|LDG\w*\.E\S*\.128", text) for _, text in code),
     }
 
